@@ -1,0 +1,1 @@
+"""One module a command. The only place that prints errors and exits."""

@@ -1,0 +1,95 @@
+"""ckpt-doctor compare-resume"""
+
+from typing import Annotated
+
+import typer
+
+from .output import (
+    FailLevel,
+    FailOn,
+    HtmlFile,
+    JsonFlag,
+    MarkdownFile,
+    Output,
+    announce_guards,
+    checked_outputs,
+    progress_bar,
+)
+
+
+def compare_resume(
+    checkpoint: Annotated[
+        str | None, typer.Argument(metavar="[CHECKPOINT]", help="Measure this file, with stand-ins for the model.")
+    ] = None,
+    workload: Annotated[
+        str | None, typer.Option(metavar="NAME", help="gpt (the default), vae, mlp, or file.py:function.")
+    ] = None,
+    fresh: Annotated[str | None, typer.Option(metavar="COMMAND", help="Your command that trains from scratch.")] = None,
+    resume: Annotated[str | None, typer.Option(metavar="COMMAND", help="Your command that resumes.")] = None,
+    strategy: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Measure only these. Repeat it, use commas, or say all.")
+    ] = None,
+    device: Annotated[str, typer.Option(metavar="NAME", help="auto, cpu, cuda or cuda:N.")] = "auto",
+    batch_size: Annotated[int | None, typer.Option(metavar="N", help="Passed to the workload.")] = None,
+    steps: Annotated[int, typer.Option(metavar="N", help="Updating steps to measure.")] = 3,
+    full_size: Annotated[
+        bool, typer.Option("--full-size", help="A built-in workload at full size: about 14 GiB of GPU memory.")
+    ] = False,
+    memory_limit: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Act as a smaller card, such as 16GiB.")
+    ] = None,
+    find_batch_size: Annotated[
+        bool, typer.Option("--find-batch-size", help="Find the largest batch that trains under each strategy.")
+    ] = False,
+    find_memory_limit: Annotated[
+        bool, typer.Option("--find-memory-limit", help="Find the smallest limit that each strategy trains under.")
+    ] = False,
+    timeout: Annotated[
+        float | None,
+        typer.Option(
+            metavar="SECONDS",
+            help="Stop a trial that is silent this long (default 300), or your command after this long (default never).",
+        ),
+    ] = None,
+    show_code: Annotated[bool, typer.Option("--show-code", help="Print the lines that each strategy ran.")] = False,
+    as_json: JsonFlag = False,
+    html: HtmlFile = None,
+    markdown: MarkdownFile = None,
+    fail_on: FailLevel = FailOn.error,
+) -> int:
+    """Measure each way of resuming against a fresh start, and say which removes the extra memory.
+
+    \b
+    Examples:
+      ckpt-doctor compare-resume
+      ckpt-doctor compare-resume last.pt
+      ckpt-doctor compare-resume --workload my.py:build --memory-limit 16GiB
+      ckpt-doctor compare-resume --fresh "python train.py" \\
+                                 --resume "python train.py --resume last.pt"
+    """
+    from ..api import compare
+    from ..report.comparison import comparison_document
+
+    output = Output(
+        as_json, checked_outputs({"--html": html, "--markdown": markdown}, [checkpoint] if checkpoint else []), fail_on
+    )
+    if fresh and resume:
+        announce_guards()
+    with progress_bar() as progress:
+        result = compare.compare_resume(
+            checkpoint,
+            workload=workload,
+            fresh=fresh,
+            resume=resume,
+            strategies=strategy,
+            device=device,
+            batch_size=batch_size,
+            steps=steps,
+            full_size=full_size,
+            memory_limit=memory_limit,
+            find_batch_size=find_batch_size,
+            find_memory_limit=find_memory_limit,
+            timeout=timeout,
+            progress=progress,
+        )
+    return output.emit(result, lambda: comparison_document(result, show_code))

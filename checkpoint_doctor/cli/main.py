@@ -1,0 +1,74 @@
+"""The ckpt-doctor command. Errors are caught once, here."""
+
+import io
+import signal
+import sys
+from typing import Annotated, Any, NoReturn
+
+import typer
+
+from .. import __version__
+from ..core.errors import CheckpointError
+from .compare_resume import compare_resume
+from .inspect import inspect
+
+_BAD_INPUT = 2
+
+
+def _exit_with(status: int, **_: Any) -> NoReturn:
+    sys.stdout.flush()
+    raise typer.Exit(status)
+
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command(short_help="Say what a checkpoint holds and what resuming will cost.")(inspect)
+app.command(short_help="Measure each way of resuming against a fresh start.")(compare_resume)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"ckpt-doctor {__version__}")
+        raise typer.Exit
+
+
+@app.callback(result_callback=_exit_with)
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Find and remove the extra GPU memory that resuming a PyTorch checkpoint costs.
+
+    \b
+    Examples:
+      ckpt-doctor inspect last.pt
+      ckpt-doctor compare-resume
+      ckpt-doctor watch --steps 20 -- python train.py --resume last.pt
+    """
+
+
+def _terminated(number: int, _: Any) -> NoReturn:
+    # Unwinding stops the children and removes the temporary files.
+    sys.exit(128 + number)
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    for name in ("SIGTERM", "SIGHUP"):
+        if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) == signal.SIG_DFL:
+            signal.signal(getattr(signal, name), _terminated)
+    try:
+        app(prog_name="ckpt-doctor")
+    except CheckpointError as error:
+        from ..report.document import visible
+
+        print(f"error: {visible(str(error))}", file=sys.stderr)
+        sys.exit(_BAD_INPUT)

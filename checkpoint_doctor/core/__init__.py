@@ -1,0 +1,1 @@
+"""The plain data that joins the other packages."""

@@ -1,0 +1,35 @@
+"""Every error that the package raises on purpose."""
+
+from typing import Literal
+
+
+class CheckpointError(Exception):
+    """The base of all our errors. The message names the cause and the next step."""
+
+
+class UsageError(CheckpointError):
+    """An argument that cannot be used as given."""
+
+
+class UnreadableError(CheckpointError):
+    """An input that is no checkpoint, or one past the reader's limits."""
+
+
+class DamagedError(CheckpointError):
+    """A checkpoint whose bytes are not the ones that were written."""
+
+    code: Literal["truncated", "checksum-mismatch"] = "checksum-mismatch"
+
+
+class TruncatedError(DamagedError):
+    """A checkpoint that ends too early."""
+
+    code = "truncated"
+
+
+class MismatchError(CheckpointError):
+    """A checkpoint that does not fit the objects it should be restored into."""
+
+
+class RunError(CheckpointError):
+    """A child process that gave nothing to measure."""

@@ -1,0 +1,67 @@
+"""A diagnosis, and the severity of each code."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Severity = Literal["info", "warning", "error"]
+SEVERITY_ORDER: dict[str, int] = {"info": 0, "warning": 1, "error": 2}
+
+SEVERITIES: dict[str, Severity] = {
+    "saved-on-gpu": "warning",
+    "oversized-storage": "warning",
+    "key-prefix": "info",
+    "dtype-mismatch": "warning",
+    "needs-unpickling": "warning",
+    "no-optimizer-state": "info",
+    "duplicate-state": "warning",
+    "truncated": "error",
+    "checksum-mismatch": "error",
+    "non-finite": "error",
+    "checkpoint-retained": "warning",
+    "load-peak": "warning",
+    "allocator-layout": "warning",
+    "optimizer-state-cast": "warning",
+    "step-on-device": "info",
+    "foreign-device": "warning",
+    "memory-growth": "warning",
+    "graph-retained": "warning",
+    "bounded-growth": "info",
+    "empty-cache-in-loop": "warning",
+    "optimizer-temporaries": "info",
+    "ddp-buckets": "info",
+    "per-rank-batch": "warning",
+    "out-of-memory": "error",
+    "file-mapped": "warning",
+    "trial-failed": "warning",
+    "not-comparable": "warning",
+    "unexplained": "warning",
+}
+
+
+@dataclass(frozen=True)
+class Finding:
+    code: str
+    severity: Severity
+    message: str
+    fix: str
+    bytes: int | None = None
+    location: str | None = None
+    holder: str | None = None
+
+
+def finding(
+    code: str,
+    message: str,
+    fix: str,
+    nbytes: int | None = None,
+    location: str | None = None,
+    holder: str | None = None,
+    *,
+    harmless: bool = False,
+) -> Finding:
+    """A finding at its code's severity, or at `info` where this instance is known to cost nothing that matters."""
+    return Finding(code, "info" if harmless else SEVERITIES[code], message, fix, nbytes, location, holder)
+
+
+def by_importance(findings: list[Finding]) -> list[Finding]:
+    return sorted(findings, key=lambda item: (-SEVERITY_ORDER[item.severity], -(item.bytes or 0)))

@@ -1,0 +1,1 @@
+"""Pure functions from an index or recordings to findings and forecasts."""

@@ -1,0 +1,112 @@
+"""Reading bytes from a checkpoint's files, and noticing when one changes underneath."""
+
+import io
+import os
+import stat
+import struct
+import threading
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO, Any
+
+from ..core.dtypes import ITEM_BYTES
+from ..core.errors import DamagedError, TruncatedError, UnreadableError
+from ..core.index import DenseTensor, Source, Storage
+
+CHUNK_BYTES = 8 * 2**20
+_SEEK_LOCK = threading.Lock()
+_SCALAR_CODES = {"float64": "d", "float32": "f", "float16": "e", "int64": "q", "int32": "i", "int16": "h", "uint8": "B"}
+
+
+def _identity(status: os.stat_result) -> tuple[int, ...]:
+    return (status.st_ino, status.st_size, status.st_mtime_ns)
+
+
+def source_of(path: str) -> Source:
+    status = os.stat(path)
+    if not stat.S_ISREG(status.st_mode):
+        raise UnreadableError("it is not a regular file. Save it to disk first")
+    return Source(path, status.st_size, _identity(status))
+
+
+@contextmanager
+def opened(source: Source) -> Iterator[IO[bytes]]:
+    """The file, provided that it is still the one indexed when the reading ends."""
+    if source.handle is not None:
+        yield source.handle
+        return
+    with io.FileIO(source.path) as file:
+        try:
+            yield file
+        finally:
+            if _identity(os.fstat(file.fileno())) != source.identity:
+                raise DamagedError(f"{source.path} changed while it was being read. Wait until its writer is done")
+
+
+def read_into(file: IO[bytes], buffer: memoryview, offset: int) -> None:
+    """Fill the buffer. Several threads may do so from one file."""
+    while buffer.nbytes:
+        if hasattr(os, "preadv"):
+            count = os.preadv(file.fileno(), [buffer], offset)
+        else:
+            with _SEEK_LOCK:
+                file.seek(offset)
+                count = file.readinto(buffer)  # type: ignore[attr-defined]
+        if not count:
+            raise TruncatedError(f"it ends at byte {offset:,}, inside its data")
+        buffer, offset = buffer[count:], offset + count
+
+
+def read_at(file: IO[bytes], offset: int, nbytes: int) -> bytes:
+    """Up to `nbytes`: fewer where the file ends."""
+    with _SEEK_LOCK:
+        file.seek(offset)
+        return file.read(nbytes)
+
+
+def storage_chunks(file: IO[bytes], storage: Storage, buffer: memoryview | None = None) -> Iterator[bytes | memoryview]:
+    """A raw or deflated storage's bytes in order, every chunk but the last of one size, each valid until the next."""
+    if storage.offset is None:
+        raise TruncatedError("the file does not hold this tensor's data")
+    if storage.encoding == "deflate":
+        yield from _inflated(file, storage.offset, storage.encoded_bytes, storage.nbytes)
+        return
+    buffer = buffer or memoryview(bytearray(min(CHUNK_BYTES, storage.nbytes + 1)))
+    for start in range(0, storage.nbytes, len(buffer)):
+        chunk = buffer[: storage.nbytes - start]
+        read_into(file, chunk, storage.offset + start)
+        yield chunk
+
+
+def _inflated(file: IO[bytes], offset: int, encoded_bytes: int, nbytes: int) -> Iterator[bytes]:
+    inflater, end, chunk = zlib.decompressobj(-zlib.MAX_WBITS), offset + encoded_bytes, b""
+    while nbytes:
+        encoded = inflater.unconsumed_tail
+        if not encoded:
+            encoded = read_at(file, offset, min(CHUNK_BYTES, end - offset))
+            offset += len(encoded)
+        wanted = min(CHUNK_BYTES, nbytes)
+        try:
+            more = inflater.decompress(encoded, wanted - len(chunk))
+        except zlib.error as error:
+            raise DamagedError(f"a compressed record does not inflate ({error})") from None
+        if not more and (not encoded or inflater.eof):
+            raise DamagedError("a compressed record is shorter than its stated size")
+        chunk += more
+        if len(chunk) == wanted:
+            yield chunk
+            nbytes, chunk = nbytes - wanted, b""
+
+
+def read_scalar(tensor: DenseTensor) -> Any:
+    """The value of a one-element tensor, or None where that takes more than one small read."""
+    storage = tensor.storage
+    if storage is None or storage.offset is None or tensor.numel != 1 or tensor.dtype not in _SCALAR_CODES:
+        return None
+    if storage.encoding == "archive" or storage.nbytes > 4096:
+        return None
+    with opened(storage.source) as file:
+        raw = b"".join(storage_chunks(file, storage))
+    code = (">" if storage.big_endian else "<") + _SCALAR_CODES[tensor.dtype]
+    return struct.unpack_from(code, raw, tensor.offset * ITEM_BYTES[tensor.dtype])[0]

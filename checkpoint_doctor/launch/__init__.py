@@ -1,0 +1,1 @@
+"""Start, stop and clean up child processes, and collect their recordings."""

@@ -1,0 +1,122 @@
+"""Running a child so that nothing of it outlives the call."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import IO
+
+import psutil
+
+from ..core.errors import UsageError
+
+_POLL_SECONDS = 0.05
+_SCAN_SECONDS = 1.0
+_GRACE_SECONDS = 3.0
+
+
+@dataclass
+class Ending:
+    # Negative for a signal, as subprocess gives it. None where we stopped it.
+    status: int | None
+    stopped_because: str | None = None
+
+    @property
+    def signal_name(self) -> str | None:
+        if self.status is None or self.status >= 0:
+            return None
+        return next((item.name for item in signal.Signals if item == -self.status), f"signal {-self.status}")
+
+
+def run_child(
+    command: list[str],
+    environment: dict[str, str],
+    should_stop: Callable[[], str | None],
+    stdout: IO[bytes] | int | None = None,
+    stderr: IO[bytes] | int | None = None,
+    foreground: bool = False,
+) -> Ending:
+    """Wait for the command, or stop it once `should_stop` gives a reason.
+
+    In the `foreground` it keeps the terminal: it reads standard input, and gets Ctrl-C itself and decides what to do.
+    """
+    try:
+        child = subprocess.Popen(
+            command,
+            env=environment,
+            stdin=None if foreground else subprocess.DEVNULL,
+            stdout=stdout,
+            stderr=stderr,
+            start_new_session=not foreground,
+        )
+    except OSError as error:
+        raise UsageError(
+            f"Cannot run {command[0]!r}: {error.strerror}. Give the whole command, such as: python train.py"
+        ) from None
+    # Descendants are remembered, since torchrun's workers have sessions of their own and outlive a killed parent.
+    family: set[psutil.Process] = set()
+    scanned, interrupts, ended_by_itself = 0.0, 0, False
+    try:
+        while True:
+            try:
+                if time.monotonic() - scanned > _SCAN_SECONDS:
+                    family, scanned = _with_descendants(family, child.pid), time.monotonic()
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    status = child.wait(_POLL_SECONDS)
+                    ended_by_itself = status == 0
+                    return Ending(status)
+                if reason := should_stop():
+                    return Ending(None, reason)
+            except KeyboardInterrupt:
+                interrupts += 1
+                if not foreground or interrupts > 1:
+                    raise
+                if not _has_terminal():
+                    child.send_signal(signal.SIGINT)
+    finally:
+        # What a finished script left running on purpose, such as an upload, is its own business.
+        if not (foreground and ended_by_itself):
+            _stop(child, family, whole_group=not foreground)
+
+
+def _has_terminal() -> bool:
+    """Whether a Ctrl-C that reached us came from a terminal, which sent it to the child as well."""
+    try:
+        with open("/dev/tty") as terminal:
+            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    except (OSError, AttributeError):
+        return os.name == "nt"
+
+
+def _with_descendants(known: set[psutil.Process], pid: int) -> set[psutil.Process]:
+    family = {process for process in known if process.is_running()}
+    with contextlib.suppress(psutil.Error):
+        family.update(psutil.Process(pid).children(recursive=True))
+    return family
+
+
+def _stop(child: "subprocess.Popen[bytes]", family: set[psutil.Process], whole_group: bool) -> None:
+    if child.poll() is None:
+        family = _with_descendants(family, child.pid)
+    # No SIGTERM first: many trainers answer it by saving a checkpoint.
+    child.kill()
+    for process in family:
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+    if whole_group and hasattr(os, "killpg"):
+        with contextlib.suppress(OSError):
+            os.killpg(child.pid, signal.SIGKILL)
+    child.wait()
+    deadline = time.monotonic() + _GRACE_SECONDS
+    while any(map(_is_alive, family)) and time.monotonic() < deadline:
+        time.sleep(_POLL_SECONDS)
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False

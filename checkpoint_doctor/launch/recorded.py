@@ -1,0 +1,71 @@
+"""A child together with its recording."""
+
+import os
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from .. import __version__
+from ..core.errors import UsageError
+from ..core.recording import RECORDING_VERSION, Recording, Writer, read_recording
+from ..core.text import clip
+from .children import Ending
+
+PACKAGE_PARENT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+
+
+@dataclass
+class Run:
+    recording: Recording
+    ending: Ending
+    # The end of what it printed, where that was kept from the terminal.
+    log_tail: str = ""
+
+    @property
+    def failure(self) -> str | None:
+        """Why it did not finish, in one line."""
+        if error := self.recording.last("error"):
+            return str(error["message"])
+        if self.ending.status is None:
+            return self.ending.stopped_because
+        if name := self.ending.signal_name:
+            return f"killed by {name}" + (
+                ", which is how Linux ends a process when host memory runs out" if name == "SIGKILL" else ""
+            )
+        lines = [line.strip() for line in self.log_tail.splitlines() if line.strip()]
+        return (
+            f"exit status {self.ending.status}{f': {clip(lines[-1], 300)}' if lines else ''}"
+            if self.ending.status
+            else None
+        )
+
+
+def start_recording(path: str, **fields: Any) -> None:
+    try:
+        with open(path, "w"):
+            pass
+    except OSError as error:
+        raise UsageError(f"Cannot write the recording {path}: {error.strerror}.") from None
+    _append(
+        path, "recording", format_version=RECORDING_VERSION, tool_version=__version__, started_at=time.time(), **fields
+    )
+
+
+def finish_recording(path: str, ending: Ending, log_path: str | None = None) -> Run:
+    _append(path, "ending", status=ending.status, signal=ending.signal_name, stopped_because=ending.stopped_because)
+    tail = ""
+    if log_path:
+        with open(log_path, "rb") as log:
+            log.seek(max(0, os.path.getsize(log_path) - 8192))
+            tail = log.read().decode(errors="replace")
+    return Run(read_recording(path), ending, tail)
+
+
+def _append(path: str, event: str, **fields: Any) -> None:
+    writer = Writer(path)
+    writer.write(event, **fields)
+    writer.close()
+
+
+def with_python_path(environment: dict[str, str], folder: str) -> dict[str, str]:
+    return {**environment, "PYTHONPATH": os.pathsep.join(filter(None, [folder, environment.get("PYTHONPATH")]))}

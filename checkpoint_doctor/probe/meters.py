@@ -1,0 +1,109 @@
+"""Reading host memory, the figure that nvidia-smi shows, and the versions in use."""
+
+import contextlib
+import os
+import platform
+import sys
+import threading
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+
+class HostMemory(NamedTuple):
+    anonymous: int
+    file_backed: int
+
+
+def host_memory() -> HostMemory | None:
+    """Shared memory, which pinned buffers are, counts as anonymous: the kernel cannot drop it."""
+    try:
+        with open("/proc/self/status", "rb") as status:
+            sizes = {line.split(b":")[0]: int(line.split()[1]) * 1024 for line in status if line.startswith(b"Rss")}
+        return HostMemory(sizes[b"RssAnon"] + sizes[b"RssShmem"], sizes[b"RssFile"])
+    except (OSError, KeyError):
+        pass
+    try:
+        import psutil
+    except ImportError:
+        return None
+    return HostMemory(psutil.Process().memory_info().rss, 0)
+
+
+@contextlib.contextmanager
+def host_growth(interval: float = 0.004) -> Iterator[dict[str, int]]:
+    """Fills the dict, on leaving, with how far host memory rose above its start and how much of that stayed."""
+    growth: dict[str, int] = {}
+    before, done = host_memory(), threading.Event()
+    if before is None:
+        yield growth
+        return
+    peaks = [0, 0, 0]
+
+    def sample() -> tuple[int, int]:
+        now = host_memory() or before
+        anonymous, file_backed = now.anonymous - before.anonymous, now.file_backed - before.file_backed
+        peaks[:] = map(max, peaks, (anonymous + file_backed, anonymous, file_backed))
+        return anonymous, file_backed
+
+    def keep_sampling() -> None:
+        while not done.wait(interval):
+            sample()
+
+    sampler = threading.Thread(target=keep_sampling, daemon=True)
+    sampler.start()
+    try:
+        yield growth
+    finally:
+        done.set()
+        sampler.join()
+    growth["host_kept_anonymous_bytes"], growth["host_kept_file_bytes"] = sample()
+    growth["host_peak_bytes"], growth["host_peak_anonymous_bytes"], growth["host_peak_file_bytes"] = peaks
+
+
+def nvidia_smi_bytes() -> dict[str, int]:
+    """This process's memory on each GPU, by the GPU's UUID. Empty where the driver does not know our pid, as in most containers."""
+    try:
+        import pynvml
+
+        pynvml.nvmlInit()
+        used = {}
+        for number in range(pynvml.nvmlDeviceGetCount()):
+            handle = pynvml.nvmlDeviceGetHandleByIndex(number)
+            for process in pynvml.nvmlDeviceGetComputeRunningProcesses(handle):
+                if process.pid == os.getpid() and process.usedGpuMemory:
+                    used[str(pynvml.nvmlDeviceGetUUID(handle)).removeprefix("GPU-")] = int(process.usedGpuMemory)
+        return used
+    except Exception:
+        return {}
+
+
+def limit_memory(device: torch.device | int, nbytes: int | None) -> None:
+    total = torch.cuda.get_device_properties(device).total_memory
+    torch.cuda.set_per_process_memory_fraction(min(1.0, (nbytes or total) / total), device)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    words = ("out of memory", "can't allocate memory", "_ALLOC_FAILED")
+    return isinstance(error, MemoryError | torch.cuda.OutOfMemoryError) or (
+        isinstance(error, RuntimeError) and any(word in str(error) for word in words)
+    )
+
+
+def environment(device: torch.device) -> dict[str, Any]:
+    frameworks = ("lightning", "pytorch_lightning", "transformers", "accelerate")
+    return {
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        **{
+            name: str(version)
+            for name in frameworks
+            if (version := getattr(sys.modules.get(name), "__version__", None))
+        },
+        "cuda": torch.version.cuda,
+        "hardware": torch.cuda.get_device_name(device)
+        if device.type == "cuda"
+        else f"{platform.machine()} CPU, {os.cpu_count()} cores",
+        "allocator_settings": os.environ.get("PYTORCH_CUDA_ALLOC_CONF") or os.environ.get("PYTORCH_ALLOC_CONF"),
+    }

@@ -1,0 +1,47 @@
+"""Counting and digesting live tensors. Bytes are counted by storage, so an alias counts once."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from ..core.tree import walk
+
+_DIGEST_ELEMENTS = 2**22
+_SAME_WIDTH_INTEGER = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def storages_of(tensor: Any) -> Iterator[torch.UntypedStorage]:
+    """The storages that hold a tensor's bytes. None for a tensor that has none."""
+    try:
+        if hasattr(tensor, "_local_tensor"):
+            yield from storages_of(tensor._local_tensor)
+        elif tensor.layout == torch.sparse_coo:
+            yield from (part.untyped_storage() for part in (tensor._indices(), tensor._values()))
+        elif type(tensor).__name__ != "FakeTensor" and (storage := tensor.untyped_storage()).data_ptr():
+            yield storage
+    except (RuntimeError, NotImplementedError, ValueError):
+        return
+
+
+def tensors_in(value: Any) -> Iterator[torch.Tensor]:
+    return (node for _, node in walk(value) if isinstance(node, torch.Tensor))
+
+
+def storages_in(value: Any) -> dict[int, torch.UntypedStorage]:
+    return {id(storage): storage for tensor in tensors_in(value) for storage in storages_of(tensor)}
+
+
+def digest(tensor: torch.Tensor) -> int:
+    """Equal for equal values on any device, and unchanged by a cast that loses nothing, such as bfloat16 to float32."""
+    values = tensor.detach()
+    values = values.to_local() if hasattr(values, "to_local") else values
+    values = values.to_dense() if values.layout != torch.strided else values
+    values = values.int_repr() if values.is_quantized else torch.view_as_real(values) if values.is_complex() else values
+    total = 0
+    for part in values.reshape(-1).split(_DIGEST_ELEMENTS):
+        part = part.float() if part.is_floating_point() and part.itemsize < 4 else part
+        bits = part.contiguous().view(_SAME_WIDTH_INTEGER[part.itemsize]).long()
+        weights = torch.arange(1, 2 * len(bits), 2, device=bits.device) if len(bits) else bits
+        total = (total * 1_000_003 + int((bits * weights).sum())) % 2**61
+    return total

@@ -1,0 +1,1 @@
+"""The measured side of compare-resume for a workload or a checkpoint."""

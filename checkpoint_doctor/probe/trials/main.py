@@ -1,0 +1,57 @@
+"""The entry point of a trial's process. Its one argument is the job, as JSON."""
+
+import importlib
+import json
+import os
+import sys
+import traceback
+
+from ...core.errors import CheckpointError
+from ...core.recording import Writer
+from ...core.text import clip
+from ..meters import is_out_of_memory
+from .measure import Trial
+from .prepare import prepare
+from .searches import find_batch_size, find_memory_limit
+
+ACTIONS = {
+    "prepare": prepare,
+    "measure": lambda job, writer: Trial(job).measure(writer),
+    "find-batch-size": find_batch_size,
+    "find-memory-limit": find_memory_limit,
+}
+
+
+def _describe(error: BaseException) -> str:
+    if isinstance(error, CheckpointError | MemoryError) and str(error):
+        return str(error)
+    if is_out_of_memory(error):
+        return ". ".join(str(error).split(". ")[:2])
+    ours = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
+    frames = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if not frame.filename.startswith((ours, "<")) and "-packages" not in frame.filename
+    ]
+    where = f" at {os.path.basename(frames[-1].filename)}:{frames[-1].lineno}" if frames else ""
+    return f"{type(error).__name__}{where}: {clip(' '.join(str(error).split()), 400)}"
+
+
+def main() -> None:
+    job = json.loads(sys.argv[1])
+    writer = Writer(job["recording"])
+    # Every optimizer imports this on first use. Done here, it is neither measured nor repeated in each fork.
+    importlib.import_module("torch._dynamo")
+    writer.write("process")
+    try:
+        ACTIONS[job["action"]](job, writer)
+    except Exception as error:
+        writer.write("error", message=_describe(error), out_of_memory=is_out_of_memory(error))
+        sys.exit(1)
+    sys.stdout.flush()
+    # Tearing torch down takes a second, and a workload's own threads could keep the process alive.
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,157 @@
+"""One trial: build, resume by one strategy's own lines, train, and record what each part cost."""
+
+import json
+import os
+import time
+from typing import Any
+
+import torch
+
+from ...core.recording import Writer
+from ...core.strategies import FRESH
+from ...core.text import format_size
+from ...core.workload import Workload
+from ..meters import host_growth, limit_memory, nvidia_smi_bytes
+from ..tensors import storages_in, tensors_in
+from .peaks import Peaks, Reading
+from .prepare import choose_device, state_digests
+from .workloads import build_workload, builder, train_step
+
+_BLOCK_BYTES = 512
+
+
+class Trial:
+    def __init__(self, job: dict[str, Any], build: Any = None) -> None:
+        self.job = job
+        self.build = build or builder(job)
+        self.device = choose_device(job["device"])
+        self.peaks = Peaks(self.device)
+        self.code = compile(job["code"], f"<{job['strategy']}>", "exec")
+        self.variables: dict[str, Any] = {}
+        if self.device.type == "cuda":
+            limit_memory(self.device, job["memory_limit"])
+        # Importing is not loading.
+        exec("\n".join(line for line in job["code"].splitlines() if line.startswith("from ")), {})
+
+    def _check(self, reading: Reading) -> None:
+        """The CPU has no cap to set, so its measured tensor bytes are held against the limit."""
+        limit = self.job["memory_limit"]
+        if self.device.type == "cpu" and limit and (reading["peak_allocated_bytes"] or 0) > limit:
+            raise MemoryError(
+                f"tensors reached {format_size(reading['peak_allocated_bytes'])}, over the limit of {format_size(limit)}"
+            )
+
+    def _resume(self, workload: Workload) -> None:
+        self.variables = {
+            "torch": torch,
+            "path": self.job["path"],
+            "device": self.device,
+            "model": workload.model,
+            "optimizer": workload.optimizer,
+        }
+        exec(self.code, self.variables)
+
+    def train(self, writer: Writer | None = None) -> tuple[Workload, int]:
+        """Also gives the peak allocated."""
+        with self.peaks.part() as built:
+            workload = build_workload(self.build, self.device, self.job["batch_size"])
+            self.peaks.wait()
+        with self.peaks.part() as loaded, host_growth() as host:
+            seconds = self._timed(self._resume, workload)
+        readings = [built, loaded]
+        if writer:
+            writer.write("built", **built)
+            writer.write("resumed", seconds=seconds, **loaded, **host)
+        for step in range(1, self.job["steps"] + 1):
+            for reading in readings[-2:]:
+                self._check(reading)
+            with self.peaks.part() as stepped:
+                seconds = self._timed(train_step, workload)
+            readings.append(stepped)
+            if writer:
+                writer.write("step", step=step, seconds=seconds, **stepped)
+        self._check(readings[-1])
+        return workload, max(reading["peak_allocated_bytes"] or 0 for reading in readings)
+
+    def _timed(self, action: Any, workload: Workload) -> float:
+        started = time.perf_counter()
+        action(workload)
+        self.peaks.wait()
+        return time.perf_counter() - started
+
+    def measure(self, writer: Writer) -> None:
+        workload, _ = self.train(writer)
+        on_gpu = self.device.type == "cuda"
+        held = self._held_bytes(workload)
+        smi = nvidia_smi_bytes().get(str(torch.cuda.get_device_properties(self.device).uuid)) if on_gpu else None
+        # Timed apart, since the CPU's meter slows a step down.
+        seconds = min(self._timed(train_step, workload) for _ in range(2))
+        writer.write(
+            "trained",
+            step_seconds=seconds,
+            nvidia_smi_bytes=smi,
+            **held,
+            state_matches=self._restores_exactly(workload),
+        )
+
+    def _held_bytes(self, workload: Workload) -> dict[str, int]:
+        """What the strategy's variables alone keep on the device, and the step counters that are there."""
+        state = list(workload.optimizer.state.values())
+        live = storages_in([workload.model.state_dict(), state])
+        left = {name: value for name, value in self.variables.items() if name != "__builtins__"}
+        held = {
+            key: self._size(storage)
+            for key, storage in storages_in(left).items()
+            if key not in live and storage.device == self.device
+        }
+        saved = (
+            eval(f"ckpt{self.job['subscripts']['optimizer']}['state']", self.variables)
+            if self.job["keeps_optimizer_dict"]
+            else {}
+        )
+        dtypes = {(tensor.shape, tensor.dtype) for tensor in tensors_in(state)}
+        cast = storages_in([tensor for tensor in tensors_in(saved) if (tensor.shape, tensor.dtype) not in dtypes])
+        counters = [
+            entry["step"] for entry in state if isinstance(entry.get("step"), torch.Tensor) and entry["step"].is_cuda
+        ]
+        return {
+            "retained_bytes": sum(size for key, size in held.items() if key not in cast),
+            "cast_bytes": sum(size for key, size in held.items() if key in cast),
+            "mapped_bytes": self._mapped_beyond(state),
+            "counter_bytes": _BLOCK_BYTES * len(counters),
+        }
+
+    def _mapped_beyond(self, state: list[Any]) -> int:
+        """On the CPU, state that aliases a mapped file keeps the rest of that file mapped too."""
+        if self.device.type != "cpu" or not os.path.exists("/proc/self/maps"):
+            return 0
+        with open("/proc/self/maps", errors="surrogateescape") as maps:
+            lines = [line for line in maps if line.rstrip("\n").endswith(os.path.realpath(self.job["path"]))]
+        spans = [range(*(int(end, 16) for end in line.split()[0].split("-"))) for line in lines]
+        aliased = [
+            storage for storage in storages_in(state).values() if any(storage.data_ptr() in span for span in spans)
+        ]
+        return os.path.getsize(self.job["path"]) - sum(storage.nbytes() for storage in aliased) if spans else 0
+
+    def _size(self, storage: torch.UntypedStorage) -> int:
+        return -(-storage.nbytes() // _BLOCK_BYTES) * _BLOCK_BYTES if self.device.type == "cuda" else storage.nbytes()
+
+    def _restores_exactly(self, workload: Workload) -> bool | None:
+        """Resumes once more, over the trained state. Looking at the first resume would have changed what was measured."""
+        if self.job["strategy"] == FRESH:
+            return None
+        self.variables.clear()
+        workload.optimizer.state.clear()
+        if self.device.type == "cuda":
+            limit_memory(self.device, None)
+        self._resume(workload)
+        self.variables.clear()
+        # Looking places pending state, so the comparison sees what a step would.
+        list(workload.optimizer.state.values())
+        has = self.job["subscripts"]
+        restored = state_digests(
+            workload.model.state_dict() if has["model"] is not None else None,
+            workload.optimizer.state_dict() if has["optimizer"] is not None else None,
+        )
+        with open(os.path.join(self.job["scratch"], "digests.json")) as file:
+            return bool(restored == json.load(file))

@@ -1,0 +1,71 @@
+"""The largest batch that trains, and the smallest memory limit.
+
+Each attempt is a fork of a process that has imported torch but not touched CUDA: as clean as a new process, and
+seconds quicker.
+"""
+
+import json
+import os
+import traceback
+from typing import Any
+
+from ...core.errors import RunError, UsageError
+from ...core.recording import Writer
+from ...core.search import largest_that_holds
+from ...core.text import MIB
+from ..meters import is_out_of_memory
+from .measure import Trial
+
+MAX_BATCH_SIZE = 2**20
+LIMIT_STEP_BYTES = 32 * MIB
+
+
+def _attempt(job: dict[str, Any], writer: Writer, **changes: int) -> int | None:
+    """The peak allocated, or None where memory ran out."""
+    if not hasattr(os, "fork"):
+        raise UsageError("Searching needs fork(), which this system lacks. Try sizes one at a time instead.")
+    read_end, write_end = os.pipe()
+    if (pid := os.fork()) == 0:
+        try:
+            outcome: Any = Trial({**job, **changes}).train()[1]
+        except BaseException as error:
+            outcome = None if is_out_of_memory(error) else traceback.format_exception_only(error)[-1].strip()[:500]
+        os.write(write_end, json.dumps(outcome).encode())
+        os._exit(0)
+    os.close(write_end)
+    _, status = os.waitpid(pid, 0)
+    with open(read_end, "rb") as pipe:
+        answer = pipe.read1()
+    outcome = json.loads(answer) if answer else f"it died with status {os.waitstatus_to_exitcode(status)}"
+    if isinstance(outcome, str):
+        raise RunError(f"with {changes}: {outcome}")
+    writer.write("attempt", **changes, peak_allocated_bytes=outcome)
+    return outcome  # type: ignore[no-any-return]
+
+
+def find_batch_size(job: dict[str, Any], writer: Writer) -> None:
+    peaks: dict[int, int] = {}
+
+    def fits(batch_size: int) -> bool:
+        peak = _attempt(job, writer, batch_size=batch_size)
+        if peak is not None:
+            peaks[batch_size] = peak
+            if max(peaks) >= 256 * min(peaks) and len(set(peaks.values())) == 1:
+                raise UsageError(
+                    "its memory does not change with batch_size. Use that argument in the workload function"
+                )
+        return peak is not None
+
+    found = largest_that_holds(fits, job["start"], MAX_BATCH_SIZE, stride=job["stride"])
+    writer.write("found", value=found)
+
+
+def find_memory_limit(job: dict[str, Any], writer: Writer) -> None:
+    """Nothing below the peak allocated can do, and the peak reserved usually does."""
+    lowest, likely = job["start"] // LIMIT_STEP_BYTES, job["likely"] // LIMIT_STEP_BYTES + 1
+
+    def too_small(steps: int) -> bool:
+        return _attempt(job, writer, memory_limit=(lowest + steps) * LIMIT_STEP_BYTES) is None
+
+    short = largest_that_holds(too_small, (likely - lowest) // 2, 2 * likely, stride=max(1, (likely - lowest + 1) // 2))
+    writer.write("found", value=(lowest + short + 1) * LIMIT_STEP_BYTES)

@@ -1,0 +1,70 @@
+"""Building the workload that a job names, and training it."""
+
+import importlib.util
+import os
+import sys
+from typing import Any
+
+import torch
+
+from ...core.errors import UsageError
+from ...core.workload import Workload
+from ...formats.reader import read_whole_index
+from .builtin import BUILT_IN
+from .stand_in import stand_in
+
+
+def builder(job: dict[str, Any]) -> Any:
+    """`build(device, batch_size)`. A user's file is imported here, so that its imports are not measured."""
+    if job["checkpoint"]:
+        index = read_whole_index(job["checkpoint"])
+        return lambda device, _: stand_in(index, device)
+    if job["workload"] in BUILT_IN:
+        return lambda device, batch_size: BUILT_IN[job["workload"]](device, batch_size, job["size"])
+    path, _, name = job["workload"].rpartition(":")
+    sys.path.insert(0, os.path.dirname(os.path.abspath(path)))
+    module_name = os.path.splitext(os.path.basename(path))[0]
+    spec = importlib.util.spec_from_file_location(
+        f"workload_{module_name}" if module_name in sys.modules else module_name, path
+    )
+    if spec is None or spec.loader is None:
+        raise UsageError(f"{path} is not a Python file. Give --workload as file.py:function.")
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    sys.argv = [path]
+    spec.loader.exec_module(module)
+    if not callable(getattr(module, name, None)):
+        raise UsageError(f"{path} has no function {name}. Define {name}(device, batch_size), which returns a Workload.")
+    return getattr(module, name)
+
+
+def build_workload(build: Any, device: torch.device, batch_size: int | None) -> Workload:
+    torch.manual_seed(0)
+    workload = build(device, batch_size)
+    if not isinstance(workload, Workload):
+        raise UsageError(
+            f"The workload function returned a {type(workload).__name__}. Return Workload(model, optimizer, loss)."
+        )
+    devices = {param.device.type for group in workload.optimizer.param_groups for param in group["params"]}
+    if device.type not in devices:
+        raise UsageError(
+            f"The workload's parameters are on {', '.join(sorted(devices))}. Put the model on the `device` that it is given ({device})."
+        )
+    return workload
+
+
+def train_step(workload: Workload) -> None:
+    """Keeps no tensor."""
+
+    def closure() -> Any:
+        workload.optimizer.zero_grad()
+        with torch.enable_grad():
+            loss = workload.loss()
+            loss.backward()
+        return loss.detach()
+
+    if isinstance(workload.optimizer, torch.optim.LBFGS):
+        workload.optimizer.step(closure)
+    else:
+        closure()
+        workload.optimizer.step()
+    workload.optimizer.zero_grad()

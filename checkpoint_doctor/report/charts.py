@@ -1,0 +1,90 @@
+"""Charts as SVG."""
+
+import io
+import itertools
+import warnings
+from typing import Any
+
+import matplotlib
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from ..core.text import MIB, clip
+from .document import BarChart, LineChart, visible
+
+_SETTINGS: Any = {
+    "text.parse_math": False,
+    "svg.hashsalt": "report",
+    "font.size": 10,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+}
+# Lines that coincide must both stay visible.
+_DASHES = ["-", "--", "-.", ":"]
+
+
+def chart_svg(chart: LineChart | BarChart, narrow: bool) -> bytes:
+    with matplotlib.rc_context(_SETTINGS), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        names = (
+            len(chart.series)
+            if isinstance(chart, LineChart)
+            else len({part for parts in chart.bars.values() for part in parts})
+        )
+        columns = 2 if narrow else 4
+        height = (3.0 if isinstance(chart, LineChart) else 0.9 + 0.35 * len(chart.bars)) + 0.25 * -(-names // columns)
+        figure = Figure(figsize=(4.2 if narrow else 9, height), layout="constrained")
+        axes = figure.add_subplot()
+        handles = _lines(axes, chart, narrow) if isinstance(chart, LineChart) else _bars(axes, chart)
+        figure.legend(
+            handles.values(),
+            map(_label, handles),
+            loc="outside lower center",
+            ncols=columns,
+            frameon=False,
+            fontsize=8 if narrow else 9,
+        )
+        output = io.BytesIO()
+        figure.savefig(output, format="svg", metadata={"Date": None})
+    return output.getvalue()
+
+
+def _label(text: str) -> str:
+    return clip(visible(text), 30).lstrip("_")
+
+
+def _lines(axes: Any, chart: LineChart, narrow: bool) -> dict[str, Any]:
+    handles = {}
+    for (name, points), dashes in zip(chart.series.items(), itertools.cycle(_DASHES)):
+        marker = "o" if len(points) <= 30 else None
+        (handles[name],) = axes.plot(
+            [x for x, _ in points], [y / MIB for _, y in points], linestyle=dashes, marker=marker, markersize=4
+        )
+    for name, position in chart.marks.items():
+        axes.axvline(position, color="#818b98", linewidth=1, linestyle=":")
+        axes.text(position, 0.02, f" {_label(name)}", transform=axes.get_xaxis_transform(), color="#59636e")
+    if chart.ticks and len(chart.ticks) <= 12:
+        axes.set_xticks(range(len(chart.ticks)), chart.ticks, rotation=30 if narrow else 0)
+    else:
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True, nbins=5 if narrow else 10))
+        axes.set_xlabel("step")
+    axes.set_ylim(bottom=0)
+    axes.set_ylabel("MiB")
+    axes.grid(axis="y", color="#e4e8ec")
+    return handles
+
+
+def _bars(axes: Any, chart: BarChart) -> dict[str, Any]:
+    handles = {}
+    above, below = [0.0] * len(chart.bars), [0.0] * len(chart.bars)
+    for part in dict.fromkeys(part for parts in chart.bars.values() for part in parts):
+        sizes = [parts.get(part, 0) / MIB for parts in chart.bars.values()]
+        starts = [up if size >= 0 else down for size, up, down in zip(sizes, above, below, strict=True)]
+        handles[part] = axes.barh(range(len(sizes)), sizes, left=starts, height=0.6)
+        above = [up + max(size, 0) for up, size in zip(above, sizes, strict=True)]
+        below = [down + min(size, 0) for down, size in zip(below, sizes, strict=True)]
+    axes.set_yticks(range(len(chart.bars)), map(_label, chart.bars))
+    axes.invert_yaxis()
+    axes.axvline(0, color="#1c2128", linewidth=0.8)
+    axes.set_xlabel("MiB")
+    return handles

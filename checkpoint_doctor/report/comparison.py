@@ -1,0 +1,208 @@
+"""The report of compare-resume."""
+
+from functools import partial
+
+from ..core.results import Comparison, Trial
+from ..core.strategies import AS_WRITTEN
+from ..core.text import format_size, listing
+from ..diagnose.comparison import CAUSES, memory_name
+from ..diagnose.trials import extra_bytes, tolerance
+from .document import (
+    BarChart,
+    Block,
+    Code,
+    Document,
+    Facts,
+    Findings,
+    Heading,
+    LineChart,
+    Paragraph,
+    Table,
+    digits_for,
+    environment_line,
+    mebibytes,
+    seconds,
+    without_empty_columns,
+)
+
+
+def comparison_document(result: Comparison, show_code: bool = False) -> Document:
+    ran = [trial for trial in result.trials if trial.status != "skipped"]
+    blocks: list[Block] = [
+        *_causes(result),
+        Heading(f"{memory_name(result.device).replace('tensor', 'Tensor')}, MiB"),
+        _device_table(result, ran),
+        *_charts(result),
+    ]
+    blocks += [Heading("Host memory (MiB) and time (s)"), _host_table(ran), *_searches(ran)]
+    blocks += [Heading("Strategies"), Facts([(trial.strategy, _about(trial)) for trial in result.trials[1:]])]
+    if show_code:
+        blocks += [block for trial in ran if trial.code for block in (Heading(trial.strategy), Code(trial.code))]
+    if result.findings:
+        blocks += [Heading("Findings"), Findings(result.findings)]
+    limit = [f"Memory limit {format_size(result.memory_limit_bytes)}."] if result.memory_limit_bytes else []
+    blocks += [
+        Heading("Setup"),
+        Paragraph(" ".join([f"{result.workload}; {environment_line(result.environment)}.", *limit, *result.notes])),
+    ]
+    return Document("ckpt-doctor compare-resume", result.verdict, [*blocks, *_fix(result)])
+
+
+def _causes(result: Comparison) -> list[Block]:
+    subject = result.trial(result.subject)
+    if subject is None:
+        return []
+    small = tolerance(result.trials[0])
+    located = {item.code: item for item in reversed(result.findings) if item.location}
+    rows = []
+    for cause in sorted(subject.causes, key=lambda cause: -cause.bytes):
+        text = CAUSES[cause.code][0]
+        if subject.strategy == AS_WRITTEN and cause.code in ("checkpoint-retained", "optimizer-state-cast"):
+            places = [
+                f"{item.location} is still held by {item.holder or 'an unknown holder'}"
+                for item in result.findings
+                if item.code == "checkpoint-retained"
+            ]
+            text = (
+                f"the checkpoint loaded at {'; the one at '.join(places)}"
+                if cause.code in located and cause.code == "checkpoint-retained"
+                else text
+            )
+        if abs(cause.bytes) > small:
+            rows.append((format_size(cause.bytes, signed=True), text))
+    return [Facts(rows)] if rows else []
+
+
+def _device_table(result: Comparison, trials: list[Trial]) -> Table:
+    size = partial(
+        mebibytes,
+        digits=digits_for(
+            max((trial.peak_allocated_bytes or trial.load_peak_bytes or 0 for trial in trials), default=0)
+        ),
+    )
+    rows = [
+        [
+            trial.strategy + ("*" if trial.caveat else ""),
+            size(trial.load_peak_bytes),
+            size(trial.peak_allocated_bytes) if trial.status == "ok" else trial.status,
+            size(trial.extra_allocated_bytes, signed=True),
+            size(trial.peak_reserved_bytes),
+            size(trial.extra_reserved_bytes, signed=True),
+            size(trial.nvidia_smi_bytes),
+        ]
+        for trial in trials
+    ]
+    headers = ["\nstrategy", "load\npeak", "peak\nallocated", "\nextra", "peak\nreserved", "\nextra", "nvidia\n-smi"]
+    return without_empty_columns(Table(headers, rows, "lrrrrrr"))
+
+
+def _host_table(trials: list[Trial]) -> Table:
+    size = partial(mebibytes, digits=digits_for(max((trial.host_peak_bytes or 0 for trial in trials), default=0)))
+    rows = [
+        [
+            trial.strategy,
+            *map(
+                size,
+                (
+                    trial.host_peak_anonymous_bytes,
+                    trial.host_peak_file_bytes,
+                    trial.host_kept_anonymous_bytes,
+                    trial.host_kept_file_bytes,
+                ),
+            ),
+            size(trial.host_peak_bytes if trial.host_peak_anonymous_bytes is None else None),
+            seconds(trial.load_seconds),
+            seconds(trial.step_seconds),
+            {True: "yes", False: "NO", None: "-"}[trial.state_matches],
+        ]
+        for trial in trials
+    ]
+    headers = [
+        "\nstrategy",
+        "peak\nanon",
+        "peak\nfile",
+        "kept\nanon",
+        "kept\nfile",
+        "host\npeak",
+        "\nload",
+        "\nstep",
+        "\nexact",
+    ]
+    return without_empty_columns(Table(headers, rows, "lrrrrrrrl"))
+
+
+def _searches(trials: list[Trial]) -> list[Block]:
+    rows = [
+        [
+            trial.strategy,
+            "-" if trial.max_batch_size is None else f"{trial.max_batch_size:,}",
+            mebibytes(trial.min_memory_limit_bytes),
+        ]
+        for trial in trials
+    ]
+    table = without_empty_columns(Table(["strategy", "largest batch", "smallest limit, MiB"], rows, "lrr"))
+    return [Heading("What still trains"), table] if len(table.headers) > 1 else []
+
+
+def _about(trial: Trial) -> str:
+    if trial.status != "ok":
+        return f"{trial.summary}: {'skipped, ' + str(trial.reason) if trial.status == 'skipped' else 'out of memory' if trial.status == 'oom' else 'failed'}"
+    outcome = {
+        True: ": no extra",
+        False: f": {format_size(max(extra_bytes(trial), trial.extra_allocated_bytes or 0))} extra",
+        None: "",
+    }[trial.removes_extra]
+    return f"{trial.summary}{outcome}" + (f". * Never recommended: {trial.caveat}" if trial.caveat else "")
+
+
+def _charts(result: Comparison) -> list[Block]:
+    names = [result.trials[0].strategy, result.subject, result.recommended]
+    shown = [trial for trial in result.trials if trial.timeline and (trial.strategy in names or trial.status == "oom")][
+        :6
+    ]
+    if not shown:
+        return []
+    ticks = [label for label, _, _ in max(shown, key=lambda trial: len(trial.timeline)).timeline]
+    charts: list[Block] = []
+    for title, column in (("Peak allocated", 1), ("Peak reserved", 2)):
+        series = {
+            trial.strategy: [
+                (float(ticks.index(point[0])), int(point[column] or 0))
+                for point in trial.timeline
+                if point[column] is not None and point[0] in ticks
+            ]
+            for trial in shown
+        }  # type: ignore[call-overload]
+        if any(series.values()):
+            charts.append(
+                LineChart(
+                    f"{title} over time",
+                    series,
+                    ticks,
+                    {"checkpoint loaded": ticks.index("load")} if "load" in ticks else {},
+                )
+            )
+    bars = {
+        trial.strategy: {cause.code: cause.bytes for cause in trial.causes}
+        for trial in result.trials[1:]
+        if trial.extra_allocated_bytes is not None
+    }
+    return [*charts, BarChart("Extra memory by cause", bars)] if any(bars.values()) else charts
+
+
+def _fix(result: Comparison) -> list[Block]:
+    best = result.trial(result.recommended)
+    if best is None or not result.fix:
+        return []
+    measured = f"Measured: {format_size(best.extra_allocated_bytes, signed=True)} allocated"
+    measured += (
+        "" if best.extra_reserved_bytes is None else f", {format_size(best.extra_reserved_bytes, signed=True)} reserved"
+    )
+    text = f"{measured}, against a fresh start." + (
+        "" if best.removes_extra else " That is the least measured, but it does not close the gap."
+    )
+    if result.tied and result.trial(AS_WRITTEN):
+        text += f" {listing(result.tied, 8)} did as well, with a larger edit."
+    elif result.tied:
+        text += f" On {memory_name(result.device)} it ties with {listing(result.tied, 8)}; of these it needs the least host memory."
+    return [Heading(f"Fix: {best.strategy}"), Code(result.fix), Paragraph(text)]

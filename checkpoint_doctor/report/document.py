@@ -1,0 +1,112 @@
+"""A report as blocks, which each output format renders in its own way. All text in it is data, never markup."""
+
+import unicodedata
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..core.finding import Finding
+
+
+@dataclass
+class Heading:
+    text: str
+
+
+@dataclass
+class Paragraph:
+    text: str
+
+
+@dataclass
+class Facts:
+    """Short labels, each with a line of text."""
+
+    rows: list[tuple[str, str]]
+
+
+@dataclass
+class Table:
+    headers: list[str]
+    rows: list[list[str]]
+    # One letter a column: l or r.
+    align: str
+    # The column to shorten where a terminal is too narrow.
+    clips: int | None = None
+
+
+@dataclass
+class Code:
+    text: str
+
+
+@dataclass
+class Findings:
+    items: list[Finding]
+
+
+@dataclass
+class LineChart:
+    title: str
+    # Name to (position, bytes).
+    series: dict[str, list[tuple[float, int]]]
+    ticks: list[str] | None = None
+    marks: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass
+class BarChart:
+    title: str
+    # Bar's name to its stacked parts, in bytes.
+    bars: dict[str, dict[str, int]]
+
+
+Block = Heading | Paragraph | Facts | Table | Code | Findings | LineChart | BarChart
+
+
+@dataclass
+class Document:
+    title: str
+    verdict: str
+    blocks: list[Block]
+
+
+def visible(text: str) -> str:
+    """Control and direction characters spelled out, so that a name cannot move the cursor or reorder a line."""
+    if text.isprintable():
+        return text
+    return "".join(
+        " " if unicodedata.category(char) == "Zs" else char if char.isprintable() else ascii(char)[1:-1]
+        for char in text
+    )
+
+
+def mebibytes(nbytes: int | None, signed: bool = False, digits: int = 0) -> str:
+    if nbytes is None:
+        return "-"
+    return f"{round(nbytes / 2**20, digits) + 0.0:{'+' if signed else ''},.{digits}f}"
+
+
+def digits_for(largest_bytes: int | None) -> int:
+    """Decimals that keep a table of MiB readable."""
+    return 0 if (largest_bytes or 0) >= 2**30 else 1 if (largest_bytes or 0) >= 2**24 else 2
+
+
+def seconds(value: float | None) -> str:
+    return "-" if value is None else f"{value:.3f}" if value < 1 else f"{value:.2f}"
+
+
+def environment_line(environment: dict[str, Any]) -> str:
+    return ", ".join(
+        str(value) if name == "hardware" else f"{name.replace('_', ' ')} {value}"
+        for name, value in environment.items()
+        if value
+    )
+
+
+def without_empty_columns(table: Table) -> Table:
+    keep = [at for at in range(len(table.headers)) if any(row[at] not in ("-", "") for row in table.rows)]
+    return Table(
+        [table.headers[at] for at in keep],
+        [[row[at] for at in keep] for row in table.rows],
+        "".join(table.align[at] for at in keep),
+    )

@@ -1,0 +1,72 @@
+"""A document as one HTML file that needs no network and runs no script."""
+
+import base64
+import html
+from importlib.resources import files
+
+from .charts import chart_svg
+from .document import Block, Code, Document, Facts, Findings, Heading, Paragraph, Table, visible
+
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
+
+
+def _text(text: str) -> str:
+    return html.escape(visible(text))
+
+
+def render_html(document: Document) -> str:
+    style = files(__package__).joinpath("report.css").read_text(encoding="utf-8")
+    body = "\n".join(map(_block, document.blocks))
+    return f"""<!doctype html>
+<html lang="en">
+<head>
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="{_POLICY}">
+<title>{_text(document.title)}</title>
+<style>{style}</style>
+</head>
+<body><main>
+<p class="title">{_text(document.title)}</p>
+<h1>{_text(document.verdict)}</h1>
+{body}
+</main></body>
+</html>
+"""
+
+
+def _block(block: Block) -> str:
+    if isinstance(block, Heading):
+        return f"<h2>{_text(block.text)}</h2>"
+    if isinstance(block, Paragraph):
+        return f"<p>{_text(block.text)}</p>"
+    if isinstance(block, Code):
+        return "<pre><code>" + "\n".join(map(_text, block.text.split("\n"))) + "</code></pre>"
+    if isinstance(block, Facts):
+        return (
+            "<dl>" + "".join(f"<dt>{_text(label)}</dt><dd>{_text(text)}</dd>" for label, text in block.rows) + "</dl>"
+        )
+    if isinstance(block, Findings):
+        return "".join(
+            f'<div class="finding {item.severity}"><p><b>{item.severity}</b> <code>{item.code}</code></p>'
+            f"<p>{_text(item.message)}</p><p><b>Fix:</b> {_text(item.fix)}</p></div>"
+            for item in block.items
+        )
+    if isinstance(block, Table):
+        head = _row("th", [header.replace("\n", " ") for header in block.headers], block.align)
+        rows = "".join(_row("td", row, block.align) for row in block.rows)
+        return f'<div class="scroll"><table><thead>{head}</thead><tbody>{rows}</tbody></table></div>' if rows else ""
+    wide, narrow = (base64.b64encode(chart_svg(block, narrow)).decode() for narrow in (False, True))
+    return (
+        f"<figure><figcaption>{_text(block.title)}</figcaption><picture>"
+        f'<source media="(max-width: 600px)" srcset="data:image/svg+xml;base64,{narrow}">'
+        f'<img alt="{_text(block.title)}" src="data:image/svg+xml;base64,{wide}"></picture></figure>'
+    )
+
+
+def _row(tag: str, cells: list[str], align: str) -> str:
+    return (
+        "<tr>"
+        + "".join(f'<{tag} class="{side}">{_text(cell)}</{tag}>' for cell, side in zip(cells, align, strict=True))
+        + "</tr>"
+    )

@@ -1,0 +1,1 @@
+"""An index into live objects, and saving."""

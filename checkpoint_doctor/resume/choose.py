@@ -1,0 +1,95 @@
+"""Deciding which section of the file restores which object."""
+
+import torch
+
+from ..core.errors import MismatchError
+from ..core.index import Section
+from ..core.text import listing
+from ..core.tree import as_mapping
+from ..formats.lookup import members, section_at
+from .job import Job, Step
+from .model import ModelStep
+from .optimizer import OptimizerStep
+from .stateful import StatefulStep
+from .targets import Target
+from .torch_internals import is_stock
+
+
+def choose(job: Job, target: Target, taken: list[Section]) -> tuple[Section, Step] | None:
+    """The one section that fits. None for a disabled scaler, which has nothing to restore."""
+    if target.role == "scaler" and not getattr(target.live, "is_enabled", lambda: True)():
+        return None
+    candidates = _candidates(job, target, taken)
+    if len(candidates) == 1:
+        return candidates[0], _step(job, target, candidates[0])
+    how = "as its name in others" if target.from_others else f"as {target.role}_key="
+    if not candidates:
+        held = listing((f"{section.key!r} ({section.role})" for section in job.index.sections), 10) or "no sections"
+        wanted = f"no entry {target.key!r}" if target.key else f"no {target.role} state"
+        raise MismatchError(
+            f"The checkpoint has {wanted} for {target.name}. It holds {held}. Give the right key {how}, or leave {target.name} out."
+        )
+    fitting = [section for section in candidates if _fits(job, target, section)]
+    if len(fitting) != 1:
+        keys = listing((repr(section.key) for section in fitting or candidates), 10)
+        verdict = "could each restore" if fitting else "are candidates, but none fits"
+        raise AmbiguousError(f"The checkpoint's {keys} {verdict} {target.name}. Give one {how}.")
+    return fitting[0], _step(job, target, fitting[0])
+
+
+class AmbiguousError(MismatchError):
+    """Not excused by strict=False: a guess could restore the wrong weights."""
+
+
+def _fits(job: Job, target: Target, section: Section) -> bool:
+    try:
+        _step(Job(job.index, parameter_names=job.parameter_names), target, section)
+    except MismatchError:
+        return False
+    return True
+
+
+def _step(job: Job, target: Target, section: Section) -> Step:
+    if isinstance(target.live, torch.nn.Module):
+        return ModelStep(job, target.name, target.live, section)
+    if target.role == "optimizer":
+        return OptimizerStep(job, target.name, target.live, section)
+    return StatefulStep(job, target.name, target.live, section)
+
+
+def _candidates(job: Job, target: Target, taken: list[Section]) -> list[Section]:
+    index = job.index
+    if target.key is not None or target.from_others or index.header:
+        named = section_at(index, target.name if target.key is None else target.key, target.role)
+        if named or target.key is not None:
+            return [named] if named else []
+    free = [section for section in index.with_role(target.role) if section not in taken]
+    if target.position and len(every := index.with_role(target.role)) == target.position[1]:
+        # Order means something only in a saved list. Under separate keys it is whatever the author typed.
+        listed = every[target.position[0]]
+        if listed.path and isinstance(listed.path[-1], int):
+            return [listed]
+    if isinstance(target.live, torch.nn.Module) or (free and not _has_own_layout(target)):
+        return free
+    return _with_same_keys(job, target) or free
+
+
+def _has_own_layout(target: Target) -> bool:
+    """An unknown wrapper saves the inner optimizer's state inside a dict of its own."""
+    if target.role != "optimizer":
+        return target.role == "other"
+    return not isinstance(target.live, torch.optim.Optimizer) or not is_stock(
+        target.live.load_state_dict, "torch.optim."
+    )
+
+
+def _with_same_keys(job: Job, target: Target) -> list[Section]:
+    """The entries that are laid out as the object's own state dict is."""
+    try:
+        keys = set(target.live.state_dict())
+    except (AttributeError, RuntimeError, TypeError):
+        return []
+    entries = [((), job.index.root), *(((name,), node) for name, node in members(job.index.root).items())]
+    return [
+        Section(target.role, path, node, node) for path, node in entries if keys and set(as_mapping(node) or ()) == keys
+    ]

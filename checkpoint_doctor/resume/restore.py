@@ -1,0 +1,165 @@
+"""safe_resume: check everything, then restore."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Literal
+
+import torch
+
+from ..core.dtypes import ITEM_BYTES
+from ..core.errors import CheckpointError, DamagedError, MismatchError, UnreadableError, UsageError
+from ..core.index import Section
+from ..formats.lookup import section_at
+from ..formats.reader import PathLike, read_whole_index
+from .choose import AmbiguousError, choose
+from .extras import load_extras
+from .job import Job, Step
+from .ranks import Ranks
+from .result import Resumed
+from .rng import RngStep
+from .targets import Target, cuda_device, parameter_names, targets_of
+
+Keys = str | Sequence[str] | None
+_UNCHANGED = "Nothing was changed."
+
+
+def safe_resume(
+    path: PathLike,
+    model: torch.nn.Module | None = None,
+    optimizer: Any = None,
+    *,
+    scheduler: Any = None,
+    scaler: Any = None,
+    others: dict[str, Any] | None = None,
+    model_key: str | None = None,
+    optimizer_key: Keys = None,
+    scheduler_key: Keys = None,
+    scaler_key: str | None = None,
+    rng_key: str | None = None,
+    rng: bool | None = None,
+    placement: Literal["auto", "late", "now"] = "auto",
+    state_dtype: Literal["auto", "param", "saved"] = "auto",
+    strict: bool = True,
+    verify: bool = True,
+    collective: bool = True,
+) -> Resumed:
+    """Restore the given objects in place from a checkpoint, using no more device memory than a fresh start.
+
+    Every object is optional, and `optimizer` and `scheduler` may be lists. Sections are found by their structure,
+    or named by the `*_key` arguments and by the names in `others`. No code from the file is run.
+
+    `rng` says whether to restore the random generators; by default the call that restores an optimizer does.
+    `placement` says when optimizer state reaches the device, and `state_dtype` which dtype it gets.
+    `strict=False` loads what fits and lists the rest in the result. `verify=False` skips the checksums.
+    Under torch.distributed every rank must make the call, unless `collective=False`.
+
+    Raises CheckpointError. Its message says whether anything was changed.
+    """
+    _check_choice("placement", placement, ("auto", "late", "now"))
+    _check_choice("state_dtype", state_dtype, ("auto", "param", "saved"))
+    targets = targets_of(
+        {"model": model, "optimizer": optimizer, "scheduler": scheduler, "scaler": scaler},
+        others,
+        {"model": model_key, "optimizer": optimizer_key, "scheduler": scheduler_key, "scaler": scaler_key},
+    )
+    ranks = Ranks(collective and bool(targets))
+    with ranks.all_or_none():
+        job = Job(read_whole_index(path), strict, verify, placement, state_dtype)
+        with _explained(job, _UNCHANGED):
+            steps = _plan(job, targets, ranks, rng, rng_key)
+    with ranks.all_or_none():
+        changed: list[str] = []
+        for name, step in steps:
+            changed.append(name)
+            with _explained(job, _overwritten(changed, targets)):
+                step.apply()
+    for cast in job.result.casts:
+        if ITEM_BYTES[cast.restored] <= ITEM_BYTES[cast.saved]:
+            warnings.warn(
+                f"{cast.count} tensors of {cast.section} were cast from {cast.saved} to {cast.restored}, which loses precision.",
+                stacklevel=2,
+            )
+    return job.result
+
+
+def _check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise UsageError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+
+
+def _plan(
+    job: Job, targets: list[Target], ranks: Ranks, rng: bool | None, rng_key: str | None
+) -> list[tuple[str, Step]]:
+    """Everything that can fail without touching the caller's objects."""
+    job.parameter_names = parameter_names(targets)
+    _use_own_ranks_state(job, ranks)
+    taken: list[Section] = []
+    steps: list[tuple[str, Step]] = []
+    # Weights come first: an optimizer's or an EMA's own load code may read them.
+    for target in sorted(targets, key=lambda target: (target.role != "model", target.role != "optimizer")):
+        try:
+            chosen = choose(job, target, taken)
+        except MismatchError as error:
+            if job.strict or isinstance(error, AmbiguousError) or target.key or target.name == "model":
+                raise
+            job.result.missing_keys.append(target.name)
+            job.result.notes.append(f"{target.name} was not restored. {error}")
+            continue
+        if chosen:
+            taken.append(chosen[0])
+            steps.append((target.name, chosen[1]))
+            job.result.restored[target.name] = chosen[0].key
+    if rng or (
+        rng is None
+        and (rng_key or any(item.role == "optimizer" and item.name in job.result.restored for item in targets))
+    ):
+        steps.append(
+            ("rng", RngStep(job, _rng_sections(job, rng_key, required=bool(rng)), ranks, cuda_device(targets)))
+        )
+    load_extras(job, taken)
+    for _, step in steps:
+        step.prepare()
+    return steps
+
+
+def _use_own_ranks_state(job: Job, ranks: Ranks) -> None:
+    """save_checkpoint keeps each rank's state of a small object, such as a data loader's position."""
+    for section in job.index.sections:
+        states = job.index.recorded("per_rank", section)
+        if states and len(states) == ranks.world_size:
+            section.node = section.state = states[ranks.rank]
+        elif states:
+            job.result.notes.append(
+                f"{section.key} was saved by {len(states)} ranks. Each of these {ranks.world_size} gets rank 0's."
+            )
+
+
+def _rng_sections(job: Job, key: str | None, required: bool) -> list[Section]:
+    named = section_at(job.index, key, "rng") if key else None
+    sections = [named] if named else [] if key else job.index.with_role("rng")
+    if not sections and (key or (required and job.strict)):
+        raise MismatchError(
+            f"The checkpoint has no RNG state{f' under {key!r}' if key else ''}. Leave out rng and rng_key."
+        )
+    return sections
+
+
+@contextmanager
+def _explained(job: Job, consequence: str) -> Iterator[None]:
+    try:
+        yield
+    except DamagedError as error:
+        raise type(error)(
+            f"{job.index.path} is damaged: {error}. {consequence} Resume from an earlier checkpoint."
+        ) from None
+    except CheckpointError as error:
+        raise type(error)(f"{job.index.path}: {error} {consequence}") from error.__cause__
+    except OSError as error:
+        raise UnreadableError(f"{job.index.path} could not be read ({error.strerror}). {consequence}") from error
+
+
+def _overwritten(changed: list[str], targets: list[Target]) -> str:
+    has_weights = any(isinstance(target.live, torch.nn.Module) and target.name in changed for target in targets)
+    weights = "Weights were already overwritten" if has_weights else "No weights were overwritten"
+    return f"{weights}. Do not use {', '.join(changed)} until a resume has succeeded."

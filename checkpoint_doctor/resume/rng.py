@@ -1,0 +1,88 @@
+"""Capturing and restoring the random number generators of Python, NumPy, torch and CUDA."""
+
+import random
+import re
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..core.errors import MismatchError
+from ..core.index import Section
+from ..core.tree import as_mapping
+from ..formats.state_dicts import rng_kind
+from .job import Job
+from .ranks import Ranks
+
+_RANK_SUFFIX = re.compile(r"(?:rng_state|random_states)_(\d+)")
+_PRIVATE_GENERATOR = re.compile(r"loader|sampler|generator|dataset", re.IGNORECASE)
+
+
+def capture(device: torch.device | None, one_gpu: bool) -> dict[str, Any]:
+    """With `one_gpu`, only this rank's own CUDA generator."""
+    state = {"python": random.getstate(), "numpy": np.random.get_state(), "torch": torch.get_rng_state()}
+    if torch.cuda.is_initialized():
+        state["cuda"] = torch.cuda.get_rng_state(device or "cuda") if one_gpu else torch.cuda.get_rng_state_all()
+    return state
+
+
+class RngStep:
+    def __init__(self, job: Job, sections: list[Section], ranks: Ranks, device: torch.device | None) -> None:
+        self.job, self.device = job, device
+        self.saved = _this_ranks(job, sections, ranks)
+        self.states: dict[str, Any] = {}
+
+    def prepare(self) -> None:
+        self.states = self.job.loader().load("rng", self.saved)
+        try:
+            # Tried on private generators first, so that a bad state is found before anything is changed.
+            self._set(random.Random(), np.random.RandomState(), torch.Generator())
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise MismatchError(f"The checkpoint's RNG state cannot be restored ({error}). Pass rng=False.") from None
+
+    def _set(self, python: Any, numpy: Any, generator: torch.Generator) -> None:
+        if state := self.states.get("python"):
+            python.setstate((state[0], tuple(state[1]), state[2]))
+        if state := self.states.get("numpy"):
+            numpy.set_state(state if isinstance(state, dict) else tuple(state))
+        if "torch" in self.states:
+            generator.set_state(self.states["torch"])
+
+    def apply(self) -> None:
+        self._set(random, np.random, torch.default_generator)
+        cuda = self.states.get("cuda")
+        if cuda is not None and torch.cuda.is_available():
+            if isinstance(cuda, torch.Tensor):
+                torch.cuda.set_rng_state(cuda, self.device or "cuda")
+            else:
+                torch.cuda.set_rng_state_all(cuda[: torch.cuda.device_count()])
+        self.job.result.rng_restored = bool(self.states)
+
+
+def _this_ranks(job: Job, sections: list[Section], ranks: Ranks) -> dict[str, Any]:
+    """Each kind of generator's saved state. A rank with none of its own keeps its stream rather than repeat another's."""
+    by_rank: dict[int, dict[str, Any]] = {}
+    for section in sections:
+        if job.index.header:
+            by_rank = dict(enumerate(section.state))
+        elif not _PRIVATE_GENERATOR.search(section.key):
+            states = by_rank.setdefault(_rank_of(section), {})
+            for value in (as_mapping(section.state) or {}).values() if not rng_kind(section.state) else [section.state]:
+                kind = rng_kind(value)
+                if kind and kind in states:
+                    raise MismatchError(
+                        f"The checkpoint has several {kind} RNG states. Name one with rng_key=, or pass rng=False."
+                    )
+                if kind:
+                    states[kind] = value
+    if by_rank and len(by_rank) != ranks.world_size:
+        kept = "" if ranks.rank in by_rank else " This rank's generators are left as they were."
+        job.result.notes.append(f"RNG state was saved for {len(by_rank)} of these {ranks.world_size} ranks.{kept}")
+    return by_rank.get(ranks.rank, {})
+
+
+def _rank_of(section: Section) -> int:
+    if match := _RANK_SUFFIX.fullmatch(section.key):
+        return int(match[1])
+    is_listed = section.path and isinstance(section.path[-1], int) and isinstance(section.state, dict)
+    return int(section.path[-1]) if is_listed else 0

@@ -1,0 +1,125 @@
+"""Every private part of torch that restoring leans on. tests/test_torch_internals.py fails when one changes."""
+
+import copy
+import functools
+import inspect
+import sys
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+# Torch's own load code in these places only renames or adds keys, and never looks at a tensor's values.
+_VALUE_BLIND = (
+    "torch.nn.modules.",
+    "torch.distributed.algorithms._checkpoint.",
+    "torch.distributed.fsdp._fully_shard.",
+    "torch.distributed._composable.",
+)
+_HOOK_TABLES = ("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks")
+
+
+def _home(function: Any) -> str:
+    function = getattr(function, "hook", function)
+    while isinstance(function, functools.partial):
+        function = function.func
+    return str(getattr(function, "__module__", ""))
+
+
+def is_stock(method: Any, home: str) -> bool:
+    """Whether a method is still torch's own. Torch wraps some, and the wrappers keep the original's module."""
+    return _home(method).startswith(home)
+
+
+def may_read_values(module: nn.Module) -> bool:
+    """Whether a hook or an override gets to see the values that are loaded into this module and those inside it."""
+    if isinstance(module, nn.modules.lazy.LazyModuleMixin):
+        return True
+    loaders = [module._load_from_state_dict, *module._load_state_dict_pre_hooks.values()]
+    return not all(_home(loader).startswith(_VALUE_BLIND) for loader in loaders)
+
+
+def may_excuse_keys(module: nn.Module) -> bool:
+    """Whether a hook can take keys off the missing and unexpected lists."""
+    return not all(_home(hook).startswith(_VALUE_BLIND) for hook in module._load_state_dict_post_hooks.values())
+
+
+def fills_in_batch_count(module: nn.Module, metadata: Any) -> bool:
+    """Normalization layers accept weights from before `num_batches_tracked` existed."""
+    version = metadata.get("version") if isinstance(metadata, dict) else None
+    return isinstance(module, nn.modules.batchnorm._NormBase) and (version is None or version < 2)
+
+
+def hollow_copy(model: nn.Module) -> nn.Module:
+    """The module tree with its hooks, and with meta tensors, so that a load can be tried at no cost and no risk."""
+    twins: dict[int, Any] = {id(module): object.__new__(type(module)) for module in model.modules()}
+
+    def twin(value: Any) -> Any:
+        if isinstance(value, nn.parameter.UninitializedTensorMixin):
+            return type(value)(device="meta")  # type: ignore[call-arg]
+        if isinstance(value, torch.Tensor):
+            hollow = torch.empty(value.shape, dtype=torch.float32 if value.is_quantized else value.dtype, device="meta")
+            return nn.Parameter(hollow, value.requires_grad) if isinstance(value, nn.Parameter) else hollow
+        if isinstance(value, nn.modules.module._WrappedHook):
+            return nn.modules.module._WrappedHook(twin(value.hook), twin(value.module()) if value.with_module else None)
+        if isinstance(value, types.MethodType):
+            return types.MethodType(value.__func__, twin(value.__self__))
+        if isinstance(value, dict | list | set):
+            return copy.copy(value)
+        return twins.get(id(value), value)
+
+    for module in model.modules():
+        fields = {name: twin(value) for name, value in vars(module).items()}
+        for table in ("_parameters", "_buffers", "_modules", *_HOOK_TABLES):
+            fields[table] = {name: twin(value) for name, value in fields[table].items()}
+        vars(twins[id(module)]).update(fields)
+    hollow_model: nn.Module = twins[id(model)]
+    return hollow_model
+
+
+def takes_load_hooks(optimizer: Any) -> bool:
+    """False for a wrapper that only forwards to an optimizer: state set on it would never reach that one."""
+    return isinstance(optimizer, torch.optim.Optimizer) and {"state", "_optimizer_load_state_dict_pre_hooks"} <= set(
+        vars(optimizer)
+    )
+
+
+def has_load_pre_hooks(optimizer: Any) -> bool:
+    return bool(optimizer._optimizer_load_state_dict_pre_hooks)
+
+
+def is_state_dict_frame(frame: types.FrameType) -> bool:
+    return frame.f_code is inspect.unwrap(torch.optim.Optimizer.state_dict).__code__
+
+
+def is_dtensor(value: Any) -> bool:
+    # Importing DTensor takes a second, and there can be none before something else has.
+    return any(isinstance(value, module.DTensor) for module in _dtensor_modules())
+
+
+def _dtensor_modules() -> Iterator[Any]:
+    for name in ("torch.distributed.tensor", "torch.distributed._tensor"):
+        if hasattr(module := sys.modules.get(name), "DTensor"):
+            yield module
+
+
+def local_shard(tensor: Any) -> tuple[torch.Tensor, tuple[int, ...]]:
+    """A DTensor's part on this rank, and where in the whole it starts."""
+    utils = next(
+        sys.modules[name] for module in _dtensor_modules() if (name := f"{module.__name__}._utils") in sys.modules
+    )
+    _, offsets = utils.compute_local_shape_and_global_offset(tensor.shape, tensor.device_mesh, tensor.placements)
+    return tensor.detach().to_local(), tuple(offsets)
+
+
+def default_store() -> Any:
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+def quantized_from(values: torch.Tensor, quantizer: tuple[Any, ...]) -> torch.Tensor:
+    if len(quantizer) == 2:
+        return torch._make_per_tensor_quantized_tensor(values, *quantizer)
+    scales, zero_points, axis = quantizer
+    return torch._make_per_channel_quantized_tensor(values, torch.as_tensor(scales), torch.as_tensor(zero_points), axis)

@@ -1,0 +1,147 @@
+"""Streaming file bytes into tensors that already exist.
+
+Each thread has one buffer of CHUNK_BYTES, so host memory does not grow with the file. Casts and changes of layout
+happen on the host, because a temporary on the GPU would change the allocator's layout for the rest of the run.
+"""
+
+import ctypes
+import itertools
+import mmap
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import IO, Any
+
+import torch
+from zlib_ng.zlib_ng import crc32
+
+from ..core.dtypes import ITEM_BYTES, word_bytes
+from ..core.errors import DamagedError, MismatchError
+from ..core.index import Storage
+from ..core.text import listing
+from ..formats.file_bytes import opened, read_into
+from .pieces import Copy, Piece, checksum_matches, cover, split
+from .private_copy import inflate
+from .workers import share
+
+CHUNK_BYTES = 8 * 2**20
+_ALIGNMENT = 64
+
+
+def torch_dtype(name: str) -> torch.dtype:
+    dtype = getattr(torch, name, None)
+    if not isinstance(dtype, torch.dtype):
+        raise MismatchError(
+            f"The checkpoint holds {name} tensors, which torch {torch.__version__} lacks. Upgrade torch."
+        )
+    return dtype
+
+
+def transfer(copies: list[Copy], verify: bool) -> None:
+    """Fill every target. Raises DamagedError, naming the tensors, once all are written."""
+    by_storage: dict[Storage, list[Piece]] = {}
+    names: dict[Storage, str] = {}
+    for copy in copies:
+        if copy.saved.storage is not None:
+            names.setdefault(copy.saved.storage, copy.name)
+    inflate({storage: name for storage, name in names.items() if storage.encoding == "deflate"}, verify)
+    for copy in copies:
+        for piece in split(copy.saved, copy.target, CHUNK_BYTES):
+            by_storage.setdefault(piece.storage, []).append(piece)
+    checked = [storage for storage in by_storage if verify and storage.crc32 is not None]
+    for storage in checked:
+        by_storage[storage] = cover(storage, by_storage[storage], CHUNK_BYTES)
+    # The caller's streams order our writes after any queued kernel that still uses the same memory.
+    devices = {copy.target.device for copy in copies}
+    streams = {device: torch.cuda.current_stream(device) for device in devices if device.type == "cuda"}
+    batches = _batches(list(itertools.chain.from_iterable(by_storage.values())))
+    if batches:
+        share(batches, lambda mine: _work(streams, mine))
+    if damaged := [names[storage] for storage in checked if not checksum_matches(storage, by_storage[storage])]:
+        raise DamagedError(f"the data of {listing(damaged)} does not match its checksum")
+
+
+def _padded(nbytes: int) -> int:
+    return -(-nbytes // _ALIGNMENT) * _ALIGNMENT
+
+
+def _batches(pieces: list[Piece]) -> list[list[Piece]]:
+    """Small pieces of one file share a buffer, and so one wait for the device."""
+    batches: list[list[Piece]] = []
+    room = 0
+    for piece in pieces:
+        if _padded(piece.nbytes) > room or piece.storage.source is not batches[-1][0].storage.source:
+            batches.append([])
+            room = CHUNK_BYTES
+        batches[-1].append(piece)
+        room -= _padded(piece.nbytes)
+    return batches
+
+
+def _memory_of(tensor: torch.Tensor, nbytes: int) -> memoryview:
+    return memoryview((ctypes.c_char * nbytes).from_address(tensor.data_ptr())).cast("B")
+
+
+def _work(streams: dict[torch.device, Any], batches: Iterator[list[Piece]]) -> None:
+    with ExitStack() as stack:
+        stack.enter_context(torch.inference_mode())
+        for device, stream in streams.items():
+            # A new thread starts on cuda:0, where pinning or asking for a stream would make a context.
+            stack.enter_context(torch.cuda.device(device))
+            stack.enter_context(torch.cuda.stream(stream))
+        _Worker(streams).run(batches)
+
+
+class _Worker:
+    def __init__(self, streams: dict[torch.device, Any]) -> None:
+        self.streams = streams
+        self.in_flight: set[torch.device] = set()
+        nbytes = _padded(CHUNK_BYTES)
+        self.pinned: torch.Tensor | None = None
+        if streams:
+            self.pinned = torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
+        self.buffer = memoryview(mmap.mmap(-1, nbytes)) if self.pinned is None else _memory_of(self.pinned, nbytes)
+
+    def run(self, batches: Iterator[list[Piece]]) -> None:
+        for batch in batches:
+            try:
+                with opened(batch[0].storage.source) as file:
+                    self._move(file, batch)
+            finally:
+                # The buffer is free again only once the device has read it.
+                while self.in_flight:
+                    self.streams[self.in_flight.pop()].record_event().synchronize()
+
+    def _move(self, file: IO[bytes], batch: list[Piece]) -> None:
+        at = 0
+        for piece in batch:
+            target = piece.target
+            direct = target is not None and piece.verbatim and target.is_cpu
+            memory = (
+                _memory_of(target, piece.nbytes)
+                if target is not None and direct
+                else self.buffer[at : at + piece.nbytes]
+            )
+            assert piece.storage.offset is not None
+            read_into(file, memory, piece.storage.offset + piece.start)
+            if piece.checked:
+                piece.crc32 = crc32(memory)
+            if target is not None and not direct:
+                self._copy(piece, memory, target)
+                at += _padded(piece.nbytes)
+
+    def _copy(self, piece: Piece, memory: memoryview, target: torch.Tensor) -> None:
+        saved = piece.saved
+        assert saved is not None
+        if piece.storage.big_endian and ITEM_BYTES[saved.dtype] > 1:
+            words = torch.frombuffer(memory, dtype=torch.uint8).view(-1, word_bytes(saved.dtype))
+            words.copy_(words.flip(1))
+        values = torch.frombuffer(memory, dtype=torch_dtype(saved.dtype)).as_strided(saved.shape, saved.stride)
+        values = values.conj() if saved.conj else values
+        values = values.neg() if saved.neg else values
+        if not target.is_cuda:
+            target.copy_(values)
+        elif piece.verbatim:
+            target.copy_(values, non_blocking=True)
+            self.in_flight.add(target.device)
+        else:
+            target.copy_(torch.empty_like(target, device="cpu").copy_(values))

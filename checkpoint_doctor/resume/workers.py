@@ -1,0 +1,43 @@
+"""Running file work on several threads. Reads, checksums and device copies all release the GIL."""
+
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
+
+Task = TypeVar("Task")
+MAX_THREADS = 8
+
+
+def thread_count(tasks: int) -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, min(MAX_THREADS, cores, tasks))
+
+
+def share(tasks: Sequence[Task], work: Callable[[Iterator[Task]], None]) -> None:
+    """Call `work` once a thread, with an iterator that hands out each task once. An error stops them all."""
+    queue = deque(tasks)
+    errors: list[BaseException] = []
+
+    def take() -> Iterator[Task]:
+        while not errors:
+            try:
+                yield queue.popleft()
+            except IndexError:
+                return
+
+    def run() -> None:
+        try:
+            work(take())
+        except BaseException as error:
+            errors.append(error)
+
+    threads = [threading.Thread(target=run, name="checkpoint-doctor") for _ in range(thread_count(len(tasks)) - 1)]
+    for thread in threads:
+        thread.start()
+    run()
+    for thread in threads:
+        thread.join()
+    if errors:
+        raise errors[0]

@@ -1,0 +1,47 @@
+"""Saves over an earlier checkpoint, and is killed before each system call in turn, or runs out of room."""
+
+import itertools
+import os
+import resource
+import signal
+import sys
+
+import torch
+from torch import nn
+
+from checkpoint_doctor import safe_resume, save_checkpoint
+
+mode, folder = sys.argv[1:]
+path = os.path.join(folder, "last.pt")
+model = nn.Sequential(nn.Linear(6, 8), nn.BatchNorm1d(8), nn.Tanh(), nn.Dropout(0.2), nn.Linear(8, 3))
+larger = {"step": 2, "data": [torch.ones(9000) for _ in range(4)]}
+
+
+def kill_at(moment):
+    calls = itertools.count()
+
+    def profile(frame, event, function):
+        is_system_call = event == "c_call" and (
+            getattr(function, "__module__", None) == "posix" or function.__name__ == "write"
+        )
+        if is_system_call and frame.f_code.co_filename.endswith("atomic.py") and next(calls) == moment:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    sys.setprofile(profile)
+
+
+for moment in itertools.count():
+    save_checkpoint(path, model, extras={"step": 1})
+    if mode == "full":
+        # The kernel refuses a write past this size just as it does on a full disk.
+        resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
+        save_checkpoint(path, model, extras=larger)
+        break
+    if (pid := os.fork()) == 0:
+        kill_at(moment)
+        save_checkpoint(path, model, extras=larger)
+        os._exit(0)
+    status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    print(status, safe_resume(path, model).extras["step"], flush=True)
+    if status == 0:
+        break

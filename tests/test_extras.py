@@ -1,0 +1,148 @@
+"""The file's other entries come back as themselves, and none of its code runs."""
+
+import argparse
+import collections
+import dataclasses
+import datetime
+import os
+import random
+import types
+from pathlib import Path, PureWindowsPath
+
+import numpy as np
+import pytest
+import torch
+from support import MIB, assert_same, flip_byte, net, plain_save, trained, untrained
+
+from checkpoint_doctor import CheckpointError, safe_resume, save_checkpoint
+
+VALUES = {
+    "namespace": argparse.Namespace(lr=0.1, out=Path("runs/é 1"), nested=types.SimpleNamespace(a=[1])),
+    "windows": PureWindowsPath("C:/data"),
+    "score": np.float32(0.25),
+    "double": np.float64(0.1),
+    "flag": np.bool_(True),
+    "containers": [{1, 2}, frozenset("a"), (1, (2,)), b"\x00\xff", b"", bytearray(b"x"), range(3), 1 + 2j, 2**80],
+    "history": collections.deque([1, 2], maxlen=5),
+    "counts": collections.Counter("aab"),
+    "lists": collections.defaultdict(list, a=[1]),
+    "torch": [torch.bfloat16, torch.Size([2, 3]), torch.device("cuda", 1)],
+    "when": [datetime.datetime(2026, 1, 2, 3, 4), datetime.date(2026, 1, 2), datetime.timedelta(seconds=5)],
+    "by_path": {Path("a"): 1},
+    "lookalike": {"__checkpoint_doctor__": "set", "value": [1]},
+}
+SAVERS = {
+    "own": lambda path, extras: save_checkpoint(path, net(), extras=extras),
+    **{
+        f"protocol {number}": lambda path, extras, number=number: torch.save(
+            {"model": net().state_dict(), **extras}, path, pickle_protocol=number
+        )
+        for number in (2, 5)
+    },
+}
+
+
+@pytest.mark.parametrize("saver", SAVERS)
+def test_values_come_back_as_themselves(path, saver):
+    arrays = [np.arange(6.0).reshape(2, 3), np.asfortranarray(np.eye(2, 3, dtype=">i2")), np.array(["ab"]), np.zeros(0)]
+    SAVERS[saver](path, {**VALUES, "arrays": arrays})
+    extras = safe_resume(path).extras
+    for array, restored in zip(arrays, extras.pop("arrays"), strict=True):
+        np.testing.assert_array_equal(restored, array, strict=True)
+        assert restored.flags.writeable
+    assert extras == VALUES
+    assert [type(value) for value in extras.values()] == [type(value) for value in VALUES.values()]
+    assert (extras["history"].maxlen, extras["lists"].default_factory) == (5, list)
+
+
+def test_small_tensors_are_on_the_cpu_and_large_ones_are_skipped(path, device):
+    best = torch.tensor(0.5, device=device)
+    plain_save(path, *trained(device), best=best, stats={"mean": torch.ones(3)}, replay=torch.zeros(MIB))
+    resumed = safe_resume(path)
+    assert_same(resumed.extras, {"best": best.cpu(), "stats": {"mean": torch.ones(3)}})
+    assert resumed.skipped == ["model", "optimizer", "replay"]
+
+
+def test_extras_alone_reads_no_weights(path):
+    model = net()
+    save_checkpoint(path, model, extras={"config": {"width": 8}, "large": torch.ones(MIB)})
+    flip_byte(path, model[0].weight)
+    assert_same(safe_resume(path).extras, {"config": {"width": 8}, "large": torch.ones(MIB)})
+
+
+class Hostile:
+    def __init__(self, marker):
+        self.marker = marker
+
+    def __reduce__(self):
+        return os.mkdir, (str(self.marker),)
+
+
+@dataclasses.dataclass
+class Config:
+    width: int
+    scale: torch.Tensor
+
+
+def test_other_classes_stay_inert(path, tmp_path):
+    plain_save(path, *trained(), payload=Hostile(tmp_path / "ran"), objects=np.array([Hostile(tmp_path / "ran")]))
+    extras = safe_resume(path, *untrained()).extras
+    assert repr(extras["payload"]) == "<inert posix.mkdir>"
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_class_that_the_caller_allowed(path):
+    torch.save({"config": Config(3, torch.ones(1))}, path)
+    assert safe_resume(path).extras["config"].state["width"] == 3
+    before = torch.serialization.get_safe_globals()
+    torch.serialization.add_safe_globals([Config])
+    try:
+        assert safe_resume(path).extras["config"] == Config(3, torch.ones(1))
+    finally:
+        torch.serialization.clear_safe_globals()
+        torch.serialization.add_safe_globals(before)
+
+
+def test_an_object_is_never_given_inert_state(path):
+    class Holder:
+        def load_state_dict(self, state):
+            raise AssertionError
+
+    torch.save({"holder": {"config": Config(3, torch.ones(1))}}, path)
+    with pytest.raises(CheckpointError, match=r"Config.*add_safe_globals"):
+        safe_resume(path, others={"holder": Holder()})
+
+
+def draws():
+    return random.random(), np.random.rand(), torch.rand(1).item()
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_rng_state_in_other_peoples_files(path, nested):
+    model, optimizer = trained()
+    states = {"py": random.getstate(), "numpy_state": np.random.get_state(), "torch_rng": torch.get_rng_state()}
+    plain_save(
+        path,
+        model,
+        optimizer,
+        **({"rng": states} if nested else states),
+        loader_generator=torch.Generator().get_state(),
+    )
+    expected = draws()
+    assert not safe_resume(path, model).rng_restored
+    assert not safe_resume(path, model, optimizer, rng=False).rng_restored
+    assert draws() != expected
+    extras = safe_resume(path, model, optimizer).extras
+    assert draws() == expected
+    np.testing.assert_array_equal((extras["rng"] if nested else extras)["numpy_state"][1], states["numpy_state"][1])
+
+
+def test_a_scheduler_that_drags_its_optimizer_keeps_its_own(path):
+    model, optimizer = trained()
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 3)
+    scheduler.step()
+    plain_save(path, model, optimizer, scheduler=vars(scheduler))
+    again = untrained()
+    scheduler_again = torch.optim.lr_scheduler.StepLR(again[1], 3)
+    safe_resume(path, *again, scheduler=scheduler_again)
+    assert (scheduler_again.optimizer is again[1], scheduler_again.last_epoch) == (True, 1)

@@ -1,0 +1,145 @@
+"""save_checkpoint and latest_checkpoint."""
+
+import argparse
+import os
+import signal
+import sys
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from support import SAMPLES, SCRIPTS, assert_same, flip_byte, net, run, train, trained, untrained
+
+from checkpoint_doctor import CheckpointError, latest_checkpoint, safe_resume, save_checkpoint
+
+
+def test_plain_torch_load_opens_it(path):
+    model, optimizer = trained()
+    optimizer.param_groups[0]["lr"] = np.float64(0.5)
+    save_checkpoint(
+        path,
+        model,
+        optimizer,
+        extras={"epoch": 3, "args": argparse.Namespace(out=Path("x")), "rng_copy": np.random.get_state()},
+    )
+    saved = torch.load(path, weights_only=True)
+    again = untrained()
+    again[0].load_state_dict(saved["model"])
+    again[1].load_state_dict(saved["optimizer"])
+    assert_same([model, optimizer], again)
+    assert (saved["epoch"], saved["checkpoint_doctor"]["format_version"]) == (3, 1)
+
+
+def test_the_sample_of_format_version_1_opens_whole():
+    model = torch.nn.Linear(2, 1)
+    optimizer = torch.optim.Adam(model.parameters())
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    resumed = safe_resume(SAMPLES / "checkpoint-v1.pt", model, optimizer, scheduler=scheduler)
+    assert model.weight.tolist() == [[0.5, 1.5]]
+    assert optimizer.state[model.weight]["exp_avg"].tolist() == [[0.5, 0.5]]
+    assert (optimizer.param_groups[0]["lr"], scheduler.last_epoch, scheduler.gamma) == (0.25, 1, 0.5)
+    assert resumed.extras == {
+        "epoch": 7,
+        "args": argparse.Namespace(out=Path("runs/a")),
+        "best": np.float32(0.5),
+        "tags": {"a"},
+    }
+    assert torch.equal(torch.rand(3), torch.rand(3, generator=torch.Generator().manual_seed(11)))
+
+
+def test_a_newer_format_version_is_refused(path):
+    torch.save({"checkpoint_doctor": {"format_version": 2}}, path)
+    with pytest.raises(CheckpointError, match="Upgrade checkpoint-doctor"):
+        safe_resume(path)
+
+
+@pytest.mark.parametrize(
+    ("extras", "message"),
+    [
+        ({"config": {"callback": print}}, r"extras\['config'\]\['callback'\] is a builtins"),
+        ({"objects": np.array([None])}, "numpy.ndarray"),
+        ({"model": 1}, "'model' is already used"),
+        ({1: 1}, "text keys"),
+    ],
+)
+def test_what_cannot_be_saved_is_refused_before_writing(path, extras, message):
+    path.write_bytes(b"earlier")
+    with pytest.raises(CheckpointError, match=message):
+        save_checkpoint(path, net(), extras=extras)
+    assert (path.read_bytes(), os.listdir(path.parent)) == (b"earlier", ["last.pt"])
+
+
+@pytest.mark.parametrize("placement", ["now", "late"])
+def test_resume_step_and_save_to_the_same_path(path, placement):
+    save_checkpoint(path, *trained())
+    second, third = untrained(), untrained()
+    safe_resume(path, *second, placement=placement)
+    train(*second)
+    torch.save({"model": second[0].state_dict(), "optimizer": second[1].state_dict()}, path)
+    safe_resume(path, *third)
+    assert_same(second, third)
+
+
+def test_folders_modes_and_links(tmp_path):
+    real, link = tmp_path / "new folder" / "é.pt", tmp_path / "last.pt"
+    save_checkpoint(real, extras={"step": 1})
+    real.chmod(0o640)
+    link.symlink_to(real)
+    save_checkpoint(link, extras={"step": 2})
+    assert (link.is_symlink(), real.stat().st_mode & 0o777, safe_resume(real).extras) == (True, 0o640, {"step": 2})
+
+
+def test_a_kill_at_every_moment_leaves_a_whole_file(tmp_path):
+    done = run(sys.executable, SCRIPTS / "interrupted_save.py", "kill", tmp_path)
+    outcomes = [line.split() for line in done.stdout.splitlines()]
+    assert done.returncode == 0, done.stderr
+    assert len(outcomes) > 10
+    assert {status for status, _ in outcomes[:-1]} == {str(-signal.SIGKILL)}
+    assert {step for _, step in outcomes[:-1]} == {"1", "2"}
+
+
+def test_a_full_disk_leaves_the_earlier_file_whole(tmp_path):
+    done = run(sys.executable, SCRIPTS / "interrupted_save.py", "full", tmp_path)
+    assert "could not be saved (File too large). Any earlier checkpoint there is still whole" in done.stderr
+    assert (safe_resume(tmp_path / "last.pt", net()).extras, os.listdir(tmp_path)) == ({"step": 1}, ["last.pt"])
+
+
+def save_series(folder, names):
+    for number, name in enumerate(names):
+        save_checkpoint(folder / name, net())
+        os.utime(folder / name, (number, number))
+
+
+def test_latest_passes_over_broken_files_with_a_warning(tmp_path):
+    save_series(tmp_path, ["9.pt", "10.bin", "11.pt", "12.pt"])
+    os.truncate(tmp_path / "11.pt", 9000)
+    os.truncate(tmp_path / "12.pt", 0)
+    with pytest.warns(UserWarning) as caught:
+        assert latest_checkpoint(tmp_path) == tmp_path / "10.bin"
+    assert sorted(name for name in ("11.pt", "12.pt") for item in caught if name in str(item.message)) == [
+        "11.pt",
+        "12.pt",
+    ]
+
+
+def test_latest_ignores_other_files_and_breaks_ties_by_number(tmp_path):
+    save_series(tmp_path, ["step-10.pt", "step-9.pt"])
+    os.utime(tmp_path / "step-9.pt", (0, 0))
+    (tmp_path / "log.txt").write_text("loss")
+    torch.save(torch.ones(3), tmp_path / "predictions.pt")
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert latest_checkpoint(tmp_path) == tmp_path / "step-10.pt"
+
+
+def test_latest_can_verify_data(tmp_path):
+    save_series(tmp_path, ["a.pt", "b.pt"])
+    flip_byte(tmp_path / "b.pt", net()[0].weight)
+    with pytest.warns(UserWarning, match="checksum"):
+        assert latest_checkpoint(tmp_path, verify=True) == tmp_path / "a.pt"
+
+
+def test_latest_of_nothing(tmp_path):
+    assert (latest_checkpoint(tmp_path), latest_checkpoint(tmp_path / "missing")) == (None, None)
