@@ -1,7 +1,9 @@
 import json
 import os
+import shlex
 import subprocess
 import sys
+import textwrap
 import zipfile
 from pathlib import Path
 
@@ -137,3 +139,40 @@ def rezip(path, compression=zipfile.ZIP_STORED, change=lambda name, data: data):
         for name, data in records:
             if data is not None:
                 new.writestr(name, data)
+
+
+LOOP = """
+import os, sys, torch
+torch.manual_seed(0)
+device = os.environ.get("DEVICE", "cpu")
+model = torch.nn.Sequential(torch.nn.Linear(256, 1024), torch.nn.ReLU(), torch.nn.Linear(1024, 256)).to(device)
+optimizer = torch.optim.Adam(model.parameters())
+def step(rows=64):
+    loss = model(torch.randn(rows, 256, device=device)).square().mean()
+    loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    return loss
+def save(path="last.pt"):
+    torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, path)
+"""
+LOOP_WEIGHTS = 4 * (2 * 256 * 1024 + 1024 + 256)
+
+
+def script(folder, body, name="train.py"):
+    """A small training script, with `body` after its set-up."""
+    (folder / name).write_text(LOOP + textwrap.dedent(body))
+    return folder / name
+
+
+def line_of(path, text):
+    (number,) = [number for number, line in enumerate(path.read_text().splitlines(), 1) if text in line]
+    return f"{path.name}:{number}"
+
+
+def watch(*arguments, options=(), **rest):
+    return doctor_json("watch", *options, "--", sys.executable, *arguments, **rest)
+
+
+def command(*arguments):
+    return shlex.join(map(str, [sys.executable, *arguments]))

@@ -150,7 +150,7 @@ def test_without_disk_room_it_waits_in_host_memory_and_without_that_is_placed_at
     monkeypatch.setattr(private_copy, "_SPARE_BYTES", shutil.disk_usage(path.parent).total * 1000)
     in_memory, at_once = untrained(), untrained()
     assert "host memory" in safe_resume(path, *in_memory, placement="late").placement_reason
-    monkeypatch.setattr(private_copy, "_free_host_bytes", lambda: 0)
+    monkeypatch.setattr(private_copy, "host_free_bytes", lambda: 0)
     resumed = safe_resume(path, *at_once, placement="late")
     assert (resumed.placement, "room" in resumed.placement_reason) == ("now", True)
     path.unlink()

@@ -11,6 +11,7 @@ from ..core.scratch import scratch_folder
 from ..core.strategies import FRESH, STRATEGIES, select
 from ..core.text import parse_size
 from ..formats.reader import PathLike, local_path, read_whole_index
+from .compare_commands import CommandComparison
 from .compare_workload import WorkloadComparison
 
 BUILT_IN_WORKLOADS = ("gpt", "vae", "mlp")
@@ -62,15 +63,13 @@ def compare_resume(
     report = progress or (lambda label, done, total: None)
     with tempfile.TemporaryDirectory(prefix="ckpt-doctor-", dir=scratch_folder()) as scratch:
         if commands:
-            from .compare_commands import compare_commands
-
             if fresh is None or resume is None:
                 raise UsageError("--fresh and --resume go together: give both commands.")
             if device != "auto" or find_memory_limit:
                 raise UsageError(
                     "--device and --find-memory-limit do not apply to --fresh and --resume: the script chooses its device."
                 )
-            return compare_commands(fresh, resume, chosen, steps, limit, timeout, scratch, report)
+            return CommandComparison(scratch, steps, limit, timeout, report).run(fresh, resume, chosen)
         default = [name for name, strategy in STRATEGIES.items() if strategy.default]
         job = {
             "checkpoint": None if checkpoint is None else read_whole_index(checkpoint).path,

@@ -5,6 +5,7 @@ import heapq
 import os
 from collections.abc import Callable
 
+from ..core.collector import collector_paused
 from ..core.errors import DamagedError
 from ..core.finding import by_importance, finding
 from ..core.index import Index
@@ -21,6 +22,7 @@ from ..formats.verify import verify_data
 _LARGEST = 5
 
 
+@collector_paused()
 def inspect_checkpoint(
     path: PathLike,
     *,

@@ -10,7 +10,10 @@ import typer
 from .. import __version__
 from ..core.errors import CheckpointError
 from .compare_resume import compare_resume
+from .diff import diff
 from .inspect import inspect
+from .report import report
+from .watch import watch
 
 _BAD_INPUT = 2
 
@@ -29,6 +32,11 @@ app = typer.Typer(
 )
 app.command(short_help="Say what a checkpoint holds and what resuming will cost.")(inspect)
 app.command(short_help="Measure each way of resuming against a fresh start.")(compare_resume)
+app.command(
+    short_help="Say where a training command's memory goes.", context_settings={"allow_interspersed_args": False}
+)(watch)
+app.command(short_help="Read a recording again.")(report)
+app.command(short_help="Say why two recorded runs differ.")(diff)
 
 
 def _print_version(asked: bool) -> None:

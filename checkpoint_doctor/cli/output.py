@@ -146,6 +146,6 @@ def announce_guards() -> None:
         "Your command will run several times, for a few steps each. Guarded: what its Python processes write, copy, "
         "rename, link or delete (torch.save and safetensors included) goes to a scratch folder, and WANDB_MODE is "
         "disabled. Not guarded: shell commands, other programs, compiled code that opens files itself (HDF5, SQLite, "
-        "LMDB), caches under ~/.cache, and anything sent over the network."
+        "LMDB), the caches of torch, Triton and Hugging Face, and anything sent over the network."
     )
     print(textwrap.fill(notice, 80), end="\n\n", file=sys.stderr, flush=True)

@@ -138,3 +138,86 @@ class Comparison(Result):
 
     def trial(self, strategy: str | None) -> Trial | None:
         return next((trial for trial in self.trials if trial.strategy == strategy), None)
+
+
+@dataclass
+class Rank:
+    rank: int
+    steps: int
+    device: str | None = None
+    # Of training. Start-up and evaluation have their own.
+    peak_allocated_bytes: int | None = None
+    peak_reserved_bytes: int | None = None
+    startup_peak_bytes: int | None = None
+    evaluation_peak_bytes: int | None = None
+    host_peak_bytes: int | None = None
+    step_seconds: float | None = None
+    batch_size: int | None = None
+    accumulation: int | None = None
+    bucket_bytes: int | None = None
+    peak_phase: str | None = None
+    phases: dict[str, int] = field(default_factory=dict)
+    # What the peak was made of, and the same for each phase's own.
+    categories: dict[str, int | None] = field(default_factory=dict)
+    phase_categories: dict[str, dict[str, int]] = field(default_factory=dict)
+    state_bytes: dict[str, int] = field(default_factory=dict)
+    loads: list[dict[str, Any]] = field(default_factory=list)
+    # (step, peak allocated, allocated at its end, peak reserved)
+    timeline: list[tuple[int, int | None, int | None, int | None]] = field(default_factory=list)
+    # For each holder that grew: (step, bytes).
+    growth: dict[str, list[tuple[int, int]]] = field(default_factory=dict)
+
+
+@dataclass
+class TriedFix:
+    name: str
+    summary: str
+    status: str
+    reason: str | None = None
+    allocated_change_bytes: int | None = None
+    reserved_change_bytes: int | None = None
+    step_seconds_change: float | None = None
+
+
+@dataclass(kw_only=True)
+class RunReport(Result):
+    command = "report"
+    script: list[str]
+    ranks: list[Rank]
+    # None where the script was stopped, or the recording does not say.
+    exit_status: int | None = None
+    stopped_because: str | None = None
+    global_batch_size: int | None = None
+    environment: dict[str, Any] = field(default_factory=dict)
+    fixes: list[TriedFix] = field(default_factory=list)
+
+
+@dataclass(kw_only=True)
+class WatchReport(RunReport):
+    command = "watch"
+
+
+@dataclass
+class Difference:
+    name: str
+    a: Any
+    b: Any
+
+
+@dataclass(kw_only=True)
+class Diff(Result):
+    command = "diff"
+    paths: list[str]
+    runs: list[Rank]
+    differences: list[Difference] = field(default_factory=list)
+    # Bytes by category and by phase.
+    memory: list[Difference] = field(default_factory=list)
+    phases: list[Difference] = field(default_factory=list)
+    # Counted in the steps of the run that began earlier.
+    first_divergent_step: int | None = None
+    diverged_first: str | None = None
+    # How many steps of A had been done when B began.
+    step_offset: int = 0
+    steps_compared: int = 0
+    divergence: str = ""
+    environment: dict[str, Any] = field(default_factory=dict)

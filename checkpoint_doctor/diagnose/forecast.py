@@ -10,8 +10,8 @@ from ..formats.pairing import distinct_weights, moments, pair_state
 
 FORECAST_STRATEGIES = ["saved-kept", "saved-del", "cuda-kept", "cuda-del", "cpu-kept", "cpu-del", "mmap", SAFE_RESUME]
 _BLOCK_BYTES = 512
-# Eight threads, each with one pinned buffer.
-_STREAMING_BYTES = 64 * MIB
+# At most twelve threads, each with one pinned buffer.
+_STREAMING_BYTES = 96 * MIB
 
 
 def _blocks(nbytes: int) -> int:

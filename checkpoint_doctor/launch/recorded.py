@@ -2,7 +2,7 @@
 
 import os
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from .. import __version__
@@ -20,6 +20,7 @@ class Run:
     ending: Ending
     # The end of what it printed, where that was kept from the terminal.
     log_tail: str = ""
+    snapshots: list[str] = field(default_factory=list)
 
     @property
     def failure(self) -> str | None:

@@ -1,9 +1,13 @@
 """Every private part of torch that the probe leans on. tests/test_torch_internals.py fails when one changes."""
 
 import contextlib
-from collections.abc import Iterator
+import copy
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 
 @contextlib.contextmanager
@@ -14,3 +18,141 @@ def cpu_allocations() -> Iterator[list[int]]:
         yield changes
     events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
     changes += [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+
+
+def redirect_file_access(for_writing: Callable[[Any], Any], for_reading: Callable[[Any], Any]) -> None:
+    """Torch's zip writer, its TorchScript writer and its mmap open files in C++, out of reach of Python's guards."""
+    writer: Any = torch.serialization._open_zipfile_writer_file
+    start, load, save_script = writer.__init__, torch.load, torch.jit.RecursiveScriptModule.save
+    writer.__init__ = lambda self, name: start(self, for_writing(name))
+    torch.load = functools.wraps(load)(lambda f, *args, **options: load(for_reading(f), *args, **options))
+    torch.jit.RecursiveScriptModule.save = lambda self, f, **options: save_script(self, for_writing(f), **options)  # type: ignore[method-assign]
+
+
+def wrap_optimizer_steps(wrap: Callable[[Any], Any]) -> None:
+    """Torch passes each optimizer class's `step` through this function when the first instance is made."""
+    original = torch.optim.Optimizer.profile_hook_step
+    torch.optim.Optimizer.profile_hook_step = staticmethod(lambda step: wrap(original(step)))  # type: ignore[method-assign]
+
+
+def on_first_compile(callback: Callable[[], None]) -> None:
+    """Needs torch._dynamo to be imported."""
+    torch._dynamo.callback.on_compile_start(lambda *_: callback())
+
+
+def never_compile(*functions: Any) -> None:
+    """These frames run as plain Python. What they call is still compiled."""
+    for function in functions:
+        torch._dynamo.eval_frame.skip_code(function.__code__)
+
+
+def compiled_module_class() -> Any:
+    return torch._dynamo.eval_frame.OptimizedModule
+
+
+def has_context(device: int) -> bool:
+    return bool(torch._C._cuda_hasPrimaryContext(device))
+
+
+def when_cuda_starts(callback: Callable[[], None]) -> None:
+    torch.cuda._lazy_call(callback)
+
+
+def record_allocation_history() -> None:
+    torch.cuda.memory._record_memory_history(max_entries=200_000, stacks="python")
+
+
+def allocation_snapshot() -> Any:
+    return torch.cuda.memory._snapshot()
+
+
+def plain_tensor_calls() -> contextlib.AbstractContextManager[Any]:
+    """Keeps a subclass's or a mode's __torch_function__ from seeing the probe's own calls."""
+    context: contextlib.AbstractContextManager[Any] = torch._C.DisableTorchFunction()
+    return context
+
+
+class AllocatorStats:
+    """The CUDA allocator's counters. We reset their peaks for each phase, and the script must not notice."""
+
+    def __init__(self) -> None:
+        self._read, self._reset = torch._C._cuda_memoryStats, torch._C._cuda_resetPeakMemoryStats
+        # For each device, the readings whose peaks we have reset and the script has not.
+        self._hidden: dict[int, dict[str, Any]] = {}
+        # And the peaks that the script has reset and we have not.
+        self._missed: dict[int, dict[str, Any]] = {}
+        torch._C._cuda_memoryStats = lambda device: _with_peaks(self._read(device), self._hidden.get(device))
+        torch._C._cuda_resetPeakMemoryStats = self._reset_for_script
+        if hasattr(torch._C, "_accelerator_getDeviceStats"):
+            read: Any = torch._C._accelerator_getDeviceStats
+            vars(torch._C)["_accelerator_getDeviceStats"] = lambda device: _with_peaks(
+                read(device), self._hidden.get(device)
+            )
+            vars(torch._C)["_accelerator_resetPeakStats"] = self._reset_for_script
+
+    def _reset_for_script(self, device: int) -> None:
+        self._missed[device] = _with_peaks(self._read(device), self._missed.get(device))
+        self._hidden.pop(device, None)
+        self._reset(device)
+
+    def read(self, device: int) -> dict[str, Any]:
+        return self._read(device)
+
+    def take(self, device: int) -> dict[str, Any]:
+        """The counters, with the peaks since the last call."""
+        stats = self._read(device)
+        self._reset(device)
+        self._hidden[device] = (
+            _with_peaks(self._hidden[device], stats) if device in self._hidden else copy.deepcopy(stats)
+        )
+        return _with_peaks(stats, self._missed.pop(device, None))
+
+
+def _with_peaks(stats: dict[str, Any], earlier: dict[str, Any] | None) -> dict[str, Any]:
+    for key, value in stats.items() if earlier else ():
+        if type(value) is dict and earlier and key in earlier:
+            if "peak" in value:
+                value["peak"] = max(value["peak"], earlier[key]["peak"])
+            else:
+                _with_peaks(value, earlier[key])
+    return stats
+
+
+class OutputWatcher(TorchDispatchMode):
+    """Shows every operator's result to a callback."""
+
+    def __init__(self, callback: Callable[[Any], None]) -> None:
+        super().__init__()
+        self._callback = callback
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        self._callback(result)
+        return result
+
+
+def shows_unpack_hooks() -> bool:
+    return hasattr(torch._C._autograd.SavedTensor, "unpack_hook")
+
+
+@functools.cache
+def _saved_names(node_class: type) -> list[tuple[str, str]]:
+    raw = [name for name in dir(node_class) if name.startswith("_raw_saved_")]
+    return [
+        (name, "saved_tensors" if name == "_raw_saved_tensors" and hasattr(node_class, "saved_tensors") else name[4:])
+        for name in raw
+    ]
+
+
+def saved_tensors(node: Any, hooks_in_use: bool) -> Iterator[Any]:
+    """What an autograd node keeps for its backward pass. Unpacking through a hook is left alone: it could recompute."""
+    for raw_name, name in _saved_names(type(node)):
+        try:
+            raw = getattr(node, raw_name)
+            if not any(
+                getattr(item, "unpack_hook", hooks_in_use) for item in (raw if isinstance(raw, tuple) else [raw])
+            ):
+                saved = getattr(node, name)
+                yield from saved if isinstance(saved, tuple) else [saved]
+        except RuntimeError:
+            continue

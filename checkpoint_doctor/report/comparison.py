@@ -59,7 +59,7 @@ def _causes(result: Comparison) -> list[Block]:
         text = CAUSES[cause.code][0]
         if subject.strategy == AS_WRITTEN and cause.code in ("checkpoint-retained", "optimizer-state-cast"):
             places = [
-                f"{item.location} is still held by {item.holder or 'an unknown holder'}"
+                f"{item.location} is still held by {f'`{item.holder}`' if item.holder else 'something unnamed'}"
                 for item in result.findings
                 if item.code == "checkpoint-retained"
             ]

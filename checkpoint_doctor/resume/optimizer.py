@@ -152,3 +152,17 @@ class OptimizerStep:
         optimizer.__setstate__(
             {"state": defaultdict(dict, state | self.match.loose), "param_groups": optimizer.param_groups}
         )
+
+
+def load_late(load_state_dict: Any, optimizer: Any, state_dict: dict[str, Any]) -> None:
+    """Late placement for a state dict that is already in host memory. An optimizer not known to allow it loads as usual."""
+    kind = stock_kind(optimizer)
+    if kind is None or kind.eager_because or not takes_load_hooks(optimizer) or has_load_pre_hooks(optimizer):
+        load_state_dict(optimizer, state_dict)
+        return
+    match = match_state(optimizer, state_dict, {}, None, strict=True)
+    load_state_dict(optimizer, {"state": {}, "param_groups": match.groups})
+    pending = {
+        param: Pending(name, group, dict(entry), on_host=True) for param, (name, group, entry) in match.entries.items()
+    }
+    optimizer.state = PendingState(StateLayout(kind, "param", saved_on_gpu=False), pending | match.loose, tagged=False)

@@ -16,6 +16,7 @@ import psutil
 from zlib_ng.zlib_ng import crc32
 
 from ..core.errors import CheckpointError, DamagedError
+from ..core.host import host_free_bytes
 from ..core.index import Source, Storage
 from ..core.scratch import SCRATCH_VARIABLE, scratch_folder
 from ..core.text import GIB, format_size, listing
@@ -56,7 +57,9 @@ def _places(nbytes: int, home: str) -> Iterator[tuple[str, Callable[[], IO[bytes
     for folder in [chosen] if chosen else [tempfile.gettempdir(), "/var/tmp", home]:
         if _has_room_on_disk(folder, nbytes):
             yield f"an unlinked file in {folder}", lambda folder=folder: _unlinked(folder)  # type: ignore[misc]
-    if hasattr(os, "memfd_create") and 2 * nbytes < _free_host_bytes() // int(os.environ.get("LOCAL_WORLD_SIZE", "1")):
+    if hasattr(os, "memfd_create") and 2 * nbytes < (host_free_bytes() or 0) // int(
+        os.environ.get("LOCAL_WORLD_SIZE", "1")
+    ):
         yield "host memory", lambda: os.fdopen(os.memfd_create("checkpoint-doctor"), "r+b", buffering=0)
 
 
@@ -75,26 +78,6 @@ def _has_room_on_disk(folder: str, nbytes: int) -> bool:
         return shutil.disk_usage(folder).free > nbytes + _SPARE_BYTES
     except OSError:
         return False
-
-
-def _free_host_bytes() -> int:
-    """A container's or a batch job's limit counts, and psutil sees only the machine's."""
-    free = psutil.virtual_memory().available
-    with contextlib.suppress(OSError), open("/proc/self/cgroup") as file:
-        group = file.read().strip().rpartition(":")[2]
-        while True:
-            for folder, limit, used in (("", "max", "current"), ("/memory", "limit_in_bytes", "usage_in_bytes")):
-                base = f"/sys/fs/cgroup{folder}{group}/memory"
-                with (
-                    contextlib.suppress(OSError, ValueError),
-                    open(f"{base}.{limit}") as most,
-                    open(f"{base}.{used}") as now,
-                ):
-                    free = min(free, int(most.read()) - int(now.read()))
-            if not group.strip("/"):
-                break
-            group = os.path.dirname(group)
-    return int(free)
 
 
 def _private_source(handle: IO[bytes]) -> Source:

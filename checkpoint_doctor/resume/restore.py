@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import torch
 
+from ..core.collector import collector_paused
 from ..core.dtypes import ITEM_BYTES
 from ..core.errors import CheckpointError, DamagedError, MismatchError, UnreadableError, UsageError
 from ..core.index import Section
@@ -19,6 +20,7 @@ from .ranks import Ranks
 from .result import Resumed
 from .rng import RngStep
 from .targets import Target, cuda_device, parameter_names, targets_of
+from .transfer import pin_ahead
 
 Keys = str | Sequence[str] | None
 _UNCHANGED = "Nothing was changed."
@@ -64,11 +66,11 @@ def safe_resume(
         {"model": model_key, "optimizer": optimizer_key, "scheduler": scheduler_key, "scaler": scaler_key},
     )
     ranks = Ranks(collective and bool(targets))
-    with ranks.all_or_none():
+    with ranks.all_or_none(), collector_paused(), _buffers_being_pinned(targets):
         job = Job(read_whole_index(path), strict, verify, placement, state_dtype)
         with _explained(job, _UNCHANGED):
             steps = _plan(job, targets, ranks, rng, rng_key)
-    with ranks.all_or_none():
+    with ranks.all_or_none(), collector_paused():
         changed: list[str] = []
         for name, step in steps:
             changed.append(name)
@@ -81,6 +83,19 @@ def safe_resume(
                 stacklevel=2,
             )
     return job.result
+
+
+@contextmanager
+def _buffers_being_pinned(targets: list[Target]) -> Iterator[None]:
+    device = cuda_device(targets)
+    weights = [param for target in targets if target.role == "model" for param in target.live.parameters()]
+    nbytes = sum(param.numel() * param.itemsize for param in weights if not torch.nn.parameter.is_lazy(param))
+    pinning = pin_ahead(device, nbytes) if device else None
+    try:
+        yield
+    finally:
+        if pinning:
+            pinning.join()
 
 
 def _check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:

@@ -32,7 +32,7 @@ def save_sharded(path: str, sharded: dict[str, Any], unsharded: dict[str, Any], 
     # A tuple is stored as one leaf. Only the writing rank has all of it.
     state = {**sharded, HEADER_KEY: (unsharded,)} if ranks.writes else sharded
     try:
-        metadata = dcp.save(state, storage_writer=dcp.FileSystemWriter(folder))  # type: ignore[attr-defined]
+        dcp.save(state, storage_writer=dcp.FileSystemWriter(folder))  # type: ignore[attr-defined]
     except (dcp.CheckpointException, OSError) as error:  # type: ignore[attr-defined]
         if ranks.writes:
             shutil.rmtree(folder, ignore_errors=True)
@@ -40,10 +40,11 @@ def save_sharded(path: str, sharded: dict[str, Any], unsharded: dict[str, Any], 
         raise not_saved(path, causes[0] if causes else error) from error
     with ranks.all_or_none():
         if ranks.writes:
-            _commit(path, generation, metadata)
+            _commit(path, generation)
 
 
-def _commit(path: str, generation: str, metadata: Any) -> None:
+def _commit(path: str, generation: str) -> None:
+    metadata = dcp.FileSystemReader(os.path.join(path, generation)).read_metadata()  # type: ignore[attr-defined]
     sync_folder(os.path.join(path, generation))
     metadata.storage_data = {
         key: dataclasses.replace(place, relative_path=f"{generation}/{place.relative_path}")

@@ -7,8 +7,9 @@ happen on the host, because a temporary on the GPU would change the allocator's 
 import ctypes
 import itertools
 import mmap
+import threading
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import IO, Any
 
 import torch
@@ -21,7 +22,7 @@ from ..core.text import listing
 from ..formats.file_bytes import opened, read_into
 from .pieces import Copy, Piece, checksum_matches, cover, split
 from .private_copy import inflate
-from .workers import share
+from .workers import share, thread_count
 
 CHUNK_BYTES = 8 * 2**20
 _ALIGNMENT = 64
@@ -81,6 +82,22 @@ def _memory_of(tensor: torch.Tensor, nbytes: int) -> memoryview:
     return memoryview((ctypes.c_char * nbytes).from_address(tensor.data_ptr())).cast("B")
 
 
+def _pinned_buffer() -> torch.Tensor:
+    return torch.empty(_padded(CHUNK_BYTES), dtype=torch.uint8, device="cpu", pin_memory=True)
+
+
+def pin_ahead(device: torch.device, nbytes: int) -> threading.Thread:
+    """Pinning takes as long as indexing, so it is done meanwhile. Torch keeps freed pinned blocks for the next to ask."""
+
+    def pin() -> None:
+        with suppress(RuntimeError), torch.cuda.device(device):
+            [_pinned_buffer() for _ in range(thread_count(nbytes // CHUNK_BYTES))]
+
+    thread = threading.Thread(target=pin, name="checkpoint-doctor")
+    thread.start()
+    return thread
+
+
 def _work(streams: dict[torch.device, Any], batches: Iterator[list[Piece]]) -> None:
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode())
@@ -95,21 +112,20 @@ class _Worker:
     def __init__(self, streams: dict[torch.device, Any]) -> None:
         self.streams = streams
         self.in_flight: set[torch.device] = set()
+        self.pinned = _pinned_buffer() if streams else None
         nbytes = _padded(CHUNK_BYTES)
-        self.pinned: torch.Tensor | None = None
-        if streams:
-            self.pinned = torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
         self.buffer = memoryview(mmap.mmap(-1, nbytes)) if self.pinned is None else _memory_of(self.pinned, nbytes)
 
     def run(self, batches: Iterator[list[Piece]]) -> None:
-        for batch in batches:
-            try:
-                with opened(batch[0].storage.source) as file:
-                    self._move(file, batch)
-            finally:
-                # The buffer is free again only once the device has read it.
-                while self.in_flight:
-                    self.streams[self.in_flight.pop()].record_event().synchronize()
+        for source, of_one_file in itertools.groupby(batches, lambda batch: batch[0].storage.source):
+            with opened(source) as file:
+                for batch in of_one_file:
+                    try:
+                        self._move(file, batch)
+                    finally:
+                        # The buffer is free again only once the device has read it.
+                        while self.in_flight:
+                            self.streams[self.in_flight.pop()].synchronize()
 
     def _move(self, file: IO[bytes], batch: list[Piece]) -> None:
         at = 0

@@ -7,12 +7,13 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 Task = TypeVar("Task")
-MAX_THREADS = 8
+MAX_THREADS = 12
 
 
 def thread_count(tasks: int) -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, min(MAX_THREADS, cores, tasks))
+    share_of_cores = max(2, cores // int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
+    return max(1, min(MAX_THREADS, cores, share_of_cores, tasks))
 
 
 def share(tasks: Sequence[Task], work: Callable[[Iterator[Task]], None]) -> None:

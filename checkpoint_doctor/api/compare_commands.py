@@ -1,0 +1,232 @@
+"""compare-resume for a user's own fresh and resume commands."""
+
+import os
+import shlex
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ..core.errors import RunError
+from ..core.recording import Process
+from ..core.remedies import RESUME_REMEDIES, TO_CPU, Remedy
+from ..core.results import Comparison, Trial
+from ..core.strategies import AS_WRITTEN, FRESH, select
+from ..core.text import format_size
+from ..diagnose import commands as diagnosis
+from ..diagnose.ranks import checkpoint_loads, device_of, is_on_gpu, training_processes
+from ..diagnose.run import NO_STEP_ADVICE, diagnose_run
+from ..diagnose.trials import highest, set_against_fresh
+from ..launch.commands import Launcher, as_command
+from ..launch.recorded import Run
+
+_RESUME_CODES = {
+    "checkpoint-retained",
+    "load-peak",
+    "foreign-device",
+    "saved-on-gpu",
+    "optimizer-state-cast",
+    "step-on-device",
+}
+# Losses may differ by this many times what two unchanged runs differ by.
+_NOISE_FACTOR = 10
+
+
+@dataclass
+class _Measured:
+    trial: Trial
+    run: Run
+
+    @property
+    def ranks(self) -> dict[int, Process]:
+        return {process.rank: process for process in training_processes(self.run.recording)}
+
+    def process(self, rank: int) -> Process:
+        return self.ranks.get(rank) or next(iter(self.ranks.values()), Process(0))
+
+
+class CommandComparison:
+    def __init__(
+        self,
+        scratch: str,
+        steps: int,
+        limit: int | None,
+        timeout: float | None,
+        progress: Callable[[str, int, int], None],
+    ) -> None:
+        self.launcher = Launcher(scratch, timeout, guarded=True)
+        self.steps, self.limit, self.progress = steps, limit, progress
+        self.done, self.total = 0, 2 + len(RESUME_REMEDIES)
+        self.files: dict[str, tuple[int, int] | None] = {}
+        # What the remedies need to know of the resume command. A run that died early may have seen only part of it.
+        self.load_lines: set[str] = set()
+        self.state_loads: dict[str, int] = {}
+
+    def run(
+        self, fresh_command: str | Sequence[str], resume_command: str | Sequence[str], chosen: list[str]
+    ) -> Comparison:
+        fresh_words, resume_words = as_command(fresh_command), as_command(resume_command)
+        names = select(chosen, list(RESUME_REMEDIES), list(RESUME_REMEDIES), always=[])
+        # The resume command goes first, to learn which files must not change.
+        written = self._measure(AS_WRITTEN, "your resume command", resume_words)
+        _require_training(written, "resume")
+        if not any(checkpoint_loads(process) for process in written.ranks.values()) and written.trial.status == "ok":
+            raise RunError(
+                f"The resume command never loaded a checkpoint by torch.load, safetensors or safe_resume, so it did not resume. Check its arguments: {shlex.join(resume_words)}"
+            )
+        self._learn(written)
+        fresh = self._measure(FRESH, "your fresh command", fresh_words)
+        _require_training(fresh, "fresh")
+        _require_fresh(fresh)
+        rank = max(written.ranks, key=lambda number: _peak(written.process(number)) - _peak(fresh.process(number)))
+        resumed = written.process(rank)
+        for measured in (fresh, written):
+            self._fill(measured, fresh, rank)
+        reasons = diagnosis.why_not_comparable(fresh.process(rank), resumed)
+        result = Comparison(
+            device="cuda" if is_on_gpu(fresh.process(rank)) else device_of(fresh.process(rank)) or "cpu",
+            workload=shlex.join(resume_words),
+            trials=[fresh.trial, written.trial],
+            memory_limit_bytes=self.limit,
+            environment=fresh.run.recording.last("setup").get("environment", {}),
+        )
+        if result.device not in ("cpu", "cuda"):
+            raise RunError(
+                f"The script trains on {result.device}, whose memory cannot be measured. Only CUDA and the CPU can."
+            )
+        if fresh.trial.status == "ok" and not reasons and (chosen or not written.trial.removes_extra):
+            self._try_remedies([RESUME_REMEDIES[name] for name in names], resume_words, fresh, written, rank, result)
+        if len(written.ranks) > 1:
+            result.notes.append(f"The figures are those of rank {rank}, where resuming adds the most.")
+        if result.device == "cpu":
+            result.notes.append(
+                "Measured on the CPU: sizes are tensor bytes. Reserved memory and allocator layout exist only on a GPU."
+            )
+        found = [item for item in diagnose_run(written.run.recording).findings if item.code in _RESUME_CODES]
+        diagnosis.judge_commands(result, resumed, found, reasons)
+        return result
+
+    def _measure(self, name: str, summary: str, command: list[str], **options: Any) -> _Measured:
+        self.progress(name, self.done, self.total)
+        self.done += 1
+        run = self.launcher.run(command, steps=self.steps, memory_limit=self.limit, **options)
+        self._check_files()
+        measured = _Measured(Trial(name, "ok", summary), run)
+        processes = list(measured.ranks.values())
+        if not processes or any(len(process.all("step")) < self.steps for process in processes):
+            failure = run.recording.last("out-of-memory") or run.recording.last("fault")
+            done = min((len(process.all("step")) for process in processes), default=0)
+            measured.trial.status = "oom" if failure.get("event") == "out-of-memory" else "failed"
+            measured.trial.reason = (
+                failure.get("message") or run.failure or f"it ended after {done} of {self.steps} optimizer steps"
+            )
+        elif self.limit and not is_on_gpu(processes[0]) and (peak := max(map(_peak, processes))) > self.limit:
+            measured.trial.status, measured.trial.reason = (
+                "oom",
+                f"tensors reached {format_size(peak)}, over the limit of {format_size(self.limit)}",
+            )
+        return measured
+
+    def _learn(self, measured: _Measured) -> None:
+        for rank, process in measured.ranks.items():
+            self.load_lines |= {load["location"] for load in checkpoint_loads(process)}
+            self.load_lines |= {
+                event["location"] for event in process.all("out-of-memory") if event["phase"] == "startup"
+            }
+            self.state_loads[str(rank)] = max(self.state_loads.get(str(rank), 0), len(process.all("state-load")))
+            for load in checkpoint_loads(process):
+                if load["path"]:
+                    self.files.setdefault(load["path"], _signature(load["path"]))
+
+    def _check_files(self) -> None:
+        for path, signature in self.files.items():
+            if signature and _signature(path) != signature:
+                raise RunError(
+                    f"{path} changed during a trial, by means that cannot be guarded, such as a shell command or another program. No more trials were run."
+                )
+
+    def _fill(self, measured: _Measured, fresh: _Measured, rank: int) -> None:
+        diagnosis.fill_from_run(measured.trial, measured.process(rank))
+        held, baseline = (diagnosis.held_bytes(item.process(rank)) for item in (measured, fresh))
+        set_against_fresh(measured.trial, fresh.trial, {code: nbytes - baseline[code] for code, nbytes in held.items()})
+
+    def _try_remedies(
+        self,
+        remedies: list[Remedy],
+        command: list[str],
+        fresh: _Measured,
+        written: _Measured,
+        rank: int,
+        result: Comparison,
+    ) -> None:
+        trials: dict[str, Trial] = {}
+        expected, noise, informed = diagnosis.losses(written.process(rank)), None, written.process(rank)
+        # Where the load itself ran out of memory, a load to the CPU shows the rest of it.
+        for remedy in sorted(remedies, key=lambda remedy: written.trial.status == "ok" or remedy.name != TO_CPU):
+            if remedy.needs_cuda and result.device != "cuda":
+                trials[remedy.name] = Trial(remedy.name, "skipped", remedy.summary, reason="needs a CUDA GPU")
+                continue
+            measured = self._measure(
+                remedy.name,
+                remedy.summary,
+                command,
+                changes=list(remedy.changes),
+                load_lines=sorted(filter(None, self.load_lines)),
+                state_loads=self.state_loads,
+            )
+            self._learn(measured)
+            trial, process = measured.trial, measured.process(rank)
+            trials[remedy.name] = trial
+            informed = process if len(process.all("state-load")) > len(informed.all("state-load")) else informed
+            trial.code = diagnosis.edit_for(remedy, informed)
+            if trial.status == "ok" and expected:
+                gap = diagnosis.loss_gap(expected, diagnosis.losses(process))
+                if gap and noise is None:
+                    noise = diagnosis.loss_gap(
+                        expected, diagnosis.losses(self._measure(AS_WRITTEN, "", command).process(rank))
+                    )
+                trial.state_matches = True if not gap else None if gap <= _NOISE_FACTOR * (noise or 0) else False
+                if trial.state_matches is False:
+                    trial.status, trial.reason = "failed", f"it changed the losses, by up to {gap:.2g} of their value"
+            self._fill(measured, fresh, rank)
+        if noise:
+            result.notes.append(
+                f"Two unchanged runs' losses differ by up to {noise:.2g} of their value, so a fix could be checked only to {_NOISE_FACTOR} times that."
+            )
+        result.trials += [trials[remedy.name] for remedy in remedies]
+
+
+def _peak(process: Process) -> int:
+    return (
+        highest([process.last("startup"), *process.all("step"), *process.all("out-of-memory")], "peak_allocated_bytes")
+        or 0
+    )
+
+
+def _signature(path: str) -> tuple[int, int] | None:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_size, status.st_mtime_ns
+
+
+def _require_training(measured: _Measured, which: str) -> None:
+    if measured.trial.status != "failed":
+        return
+    if measured.run.failure or measured.run.recording.last("fault"):
+        raise RunError(f"The {which} command failed: {measured.trial.reason}")
+    if measured.run.recording.last("step"):
+        raise RunError(
+            f"The {which} command is too short to compare: {measured.trial.reason}. Let it train for longer."
+        )
+    finished = "A resumed run that has already reached its last step does that. " if which == "resume" else ""
+    raise RunError(f"The {which} command never took an optimizer step. {finished}{NO_STEP_ADVICE}")
+
+
+def _require_fresh(fresh: _Measured) -> None:
+    for process in fresh.ranks.values():
+        restores = [event for event in process.all("state-load") if event.get("entries") and event["loads"]]
+        for event in restores + [load for load in process.all("load") if load.get("restores_optimizer")]:
+            raise RunError(
+                f"The fresh command restores optimizer state at {event['location']}, so it is not a fresh start. If it resumes by itself, point it at an empty folder."
+            )

@@ -1,0 +1,72 @@
+"""ckpt-doctor watch"""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from .output import FailLevel, FailOn, HtmlFile, JsonFlag, MarkdownFile, Output, announce_guards, checked_outputs
+
+_TIMED_OUT = 124
+
+
+def _announce_fix(name: str, done: int, total: int) -> None:
+    # Plain lines, since the script's own output shares the terminal.
+    print(f"ckpt-doctor: trying {name} ({done + 1} of {total})", file=sys.stderr)
+
+
+def watch(
+    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", help="Your training command, unchanged.")],
+    steps: Annotated[
+        int | None, typer.Option(metavar="N", help="Stop after N real updates of the first optimizer.")
+    ] = None,
+    output: Annotated[str | None, typer.Option(metavar="FILE", help="Keep the recording, for report and diff.")] = None,
+    fingerprint: Annotated[
+        bool, typer.Option("--fingerprint", help="Record checksums of each step's values, for diff. Slow.")
+    ] = False,
+    snapshot: Annotated[
+        str | None, typer.Option(metavar="FILE", help="On CUDA, save a snapshot for PyTorch's memory viewer.")
+    ] = None,
+    try_fixes: Annotated[
+        bool,
+        typer.Option(
+            "--try-fixes",
+            help="Run again with each suggested fix, and measure it. Runs 30 steps unless --steps says otherwise.",
+        ),
+    ] = False,
+    timeout: Annotated[float | None, typer.Option(metavar="SECONDS", help="Stop the command after this long.")] = None,
+    as_json: JsonFlag = False,
+    html: HtmlFile = None,
+    markdown: MarkdownFile = None,
+    fail_on: FailLevel = FailOn.error,
+) -> int:
+    """Run a training command and say where its memory goes: what holds a checkpoint, what grows, what sets the peak.
+
+    \b
+    Examples:
+      ckpt-doctor watch --steps 50 -- python train.py --resume last.pt
+      ckpt-doctor watch --output run.jsonl -- torchrun --nproc-per-node 4 train.py
+      ckpt-doctor watch --try-fixes -- python train.py
+    """
+    from ..api import watch as api
+    from ..report.run import run_document
+
+    named = [word.rpartition("=")[2] for word in command]
+    files = checked_outputs({"--html": html, "--markdown": markdown, "--output": output, "--snapshot": snapshot}, named)
+    if try_fixes:
+        announce_guards()
+    result = api.watch(
+        command,
+        steps=steps,
+        output=files.get("--output"),
+        fingerprint=fingerprint,
+        snapshot=files.get("--snapshot"),
+        try_fixes=try_fixes,
+        timeout=timeout,
+        script_output="stderr" if as_json else "terminal",
+        progress=_announce_fix,
+    )
+    if not as_json:
+        print()
+    status = Output(as_json, files, fail_on).emit(result, lambda: run_document(result))
+    return result.exit_status or (_TIMED_OUT if "timeout" in (result.stopped_because or "") else status)

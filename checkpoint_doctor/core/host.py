@@ -1,0 +1,33 @@
+"""How much host memory is left."""
+
+import contextlib
+import os
+
+# Under /sys/fs/cgroup, for versions 2 and 1: the folder, the limit's file, the usage's file.
+_CGROUP_FILES = (("", "memory.max", "memory.current"), ("/memory", "memory.limit_in_bytes", "memory.usage_in_bytes"))
+
+
+def _text(path: str) -> str:
+    with open(path) as file:
+        return file.read()
+
+
+def host_free_bytes() -> int | None:
+    """The least of what the machine, a container and a batch job allow. None outside Linux."""
+    try:
+        free = int(_text("/proc/meminfo").partition("MemAvailable:")[2].split()[0]) * 1024
+        lines = _text("/proc/self/cgroup").splitlines()
+    except (OSError, IndexError):
+        return None
+    group = next((line.split(":", 2)[2] for line in lines if ":memory:" in line or line.startswith("0::")), "/")
+    while True:
+        for folder, limit, used in _CGROUP_FILES:
+            base = f"/sys/fs/cgroup{folder}{group}"
+            with contextlib.suppress(OSError, ValueError):
+                # Usage includes page cache, which the kernel gives back.
+                words = _text(f"{base}/memory.stat").split()
+                cache = int(words[words.index("inactive_file") + 1])
+                free = min(free, int(_text(f"{base}/{limit}")) - int(_text(f"{base}/{used}")) + cache)
+        if not group.strip("/"):
+            return free
+        group = os.path.dirname(group)

@@ -1,0 +1,32 @@
+"""What the launcher tells the probe inside a user's command."""
+
+import json
+from dataclasses import asdict, dataclass, field
+
+PLAN_VARIABLE = "CKPT_DOCTOR_PROBE"
+# Each process that trains leaves a file of each name in the plan's `signals` folder, with its pid.
+TRAINING, STOPPED = "training", "stopped"
+# And one of this name, with its rank.
+SNAPSHOT = "snapshot"
+
+
+@dataclass
+class ProbePlan:
+    recording: str
+    signals: str
+    steps: int | None = None
+    fingerprint: bool = False
+    snapshot: bool = False
+    memory_limit: int | None = None
+    # The folder that takes the script's writes. Guarded runs are also seeded alike, so that their losses can be compared.
+    overlay: str | None = None
+    # Names from core.remedies.
+    changes: list[str] = field(default_factory=list)
+    # The lines that load checkpoints, and how many load_state_dict calls each rank makes, from the unchanged run.
+    load_lines: list[str] = field(default_factory=list)
+    state_loads: dict[str, int] = field(default_factory=dict)
+    # Where our own dependencies are, for a change that needs them.
+    libraries: list[str] = field(default_factory=list)
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self))

@@ -1,0 +1,146 @@
+"""Running a user's own command with the probe inside it."""
+
+import os
+import re
+import shlex
+import shutil
+import site
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import psutil
+
+from ..core.errors import UsageError
+from ..core.probe_plan import PLAN_VARIABLE, SNAPSHOT, STOPPED, TRAINING, ProbePlan
+from ..core.remedies import EXPANDABLE
+from .children import run_child
+from .recorded import PACKAGE_PARENT, Run, finish_recording, start_recording, with_python_path
+
+REACHED_STEPS = "it reached --steps"
+_PROBE_SITE = os.path.join(PACKAGE_PARENT, "checkpoint_doctor", "probe", "site")
+_LAUNCHERS = ("python", "python3", "torchrun", "accelerate", "deepspeed")
+_STRAGGLER_SECONDS = 30
+_SHELL_SYNTAX = re.compile(r"[|&;<>$`*?~]|^\s*\w+=")
+
+
+def as_command(command: str | Sequence[str]) -> list[str]:
+    """Text is split as a shell would, and given to one where it uses more than quoting."""
+    if isinstance(command, str) and _SHELL_SYNTAX.search(command):
+        return ["/bin/sh", "-c", command]
+    try:
+        words = shlex.split(command) if isinstance(command, str) else list(map(os.fspath, command))
+    except ValueError as error:
+        raise UsageError(f"Cannot read the command {command!r}: {error}.") from None
+    if not words:
+        raise UsageError("There is no command to run. Give one, such as: python train.py")
+    return words
+
+
+@dataclass
+class Launcher:
+    scratch: str
+    timeout: float | None = None
+    # Whether the script's file changes go to scratch.
+    guarded: bool = False
+    # Where its standard output goes: "terminal", "stderr", or "log", which takes standard error too.
+    output: str = "log"
+
+    def run(self, command: list[str], recording: str | None = None, snapshot: str | None = None, **options: Any) -> Run:
+        if self.guarded and os.name != "posix":
+            raise UsageError(
+                "Your files can be guarded only on Linux and macOS. Use ckpt-doctor watch on each command, then diff."
+            )
+        folder = tempfile.mkdtemp(prefix="run", dir=self.scratch)
+        recording = os.path.abspath(recording or os.path.join(folder, "run.jsonl"))
+        overlay = os.path.realpath(f"{folder}-overlay") if self.guarded else None
+        plan = ProbePlan(
+            recording, folder, snapshot=bool(snapshot), overlay=overlay, libraries=site.getsitepackages(), **options
+        )
+        start_recording(recording, command=command, steps=plan.steps, changes=plan.changes)
+        log_path = os.path.join(folder, "log") if self.output == "log" else None
+        with open(log_path or os.devnull, "wb") as log:
+            stdout, stderr = (
+                (log, subprocess.STDOUT)
+                if log_path
+                else (sys.stderr.fileno() if self.output == "stderr" else None, None)
+            )
+            ending = run_child(
+                command,
+                self._environment(command, plan),
+                _Stopper(folder, self.timeout),
+                stdout,
+                stderr,
+                foreground=not log_path,
+            )
+        if overlay:
+            shutil.rmtree(overlay, ignore_errors=True)
+        run = finish_recording(recording, ending, log_path)
+        run.snapshots = _move_snapshots(folder, snapshot) if snapshot else []
+        return run
+
+    def _environment(self, command: list[str], plan: ProbePlan) -> dict[str, str]:
+        environment = {**with_python_path(dict(os.environ), _PROBE_SITE), PLAN_VARIABLE: plan.to_json()}
+        if os.name == "posix" and not os.path.basename(command[0]).startswith(_LAUNCHERS):
+            environment["PATH"] = os.pathsep.join([_write_shims(plan.signals), environment.get("PATH", os.defpath)])
+        if self.guarded:
+            temporary = os.path.join(self.scratch, "tmp")
+            os.makedirs(temporary, exist_ok=True)
+            environment |= {
+                "WANDB_MODE": "disabled",
+                "TMPDIR": temporary,
+                "PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED", "0"),
+            }
+        if EXPANDABLE in plan.changes:
+            name = "PYTORCH_ALLOC_CONF" if "PYTORCH_ALLOC_CONF" in environment else "PYTORCH_CUDA_ALLOC_CONF"
+            environment[name] = ",".join(filter(None, [environment.get(name), "expandable_segments:True"]))
+        return environment
+
+
+def _write_shims(folder: str) -> str:
+    """Shell wrappers often say `PYTHONPATH=. python train.py`, which would drop the probe. These put it back."""
+    shims = os.path.join(folder, "bin")
+    os.mkdir(shims)
+    for name in filter(shutil.which, _LAUNCHERS):
+        with open(os.path.join(shims, name), "w") as shim:
+            shim.write(
+                f"#!/bin/sh\nprobe={shlex.quote(_PROBE_SITE)}\nshims={shlex.quote(shims)}\n"
+                'case "$PYTHONPATH" in "$probe"*) ;; *) export PYTHONPATH="$probe${PYTHONPATH:+:$PYTHONPATH}";; esac\n'
+                f'PATH="${{PATH%%"$shims":*}}${{PATH#*"$shims":}}"\nexec {name} "$@"\n'
+            )
+        os.chmod(shim.name, 0o755)
+    return shims
+
+
+class _Stopper:
+    def __init__(self, signals: str, timeout: float | None) -> None:
+        self.signals, self.timeout = signals, timeout
+        self.started, self.first_stopped = time.monotonic(), 0.0
+
+    def __call__(self) -> str | None:
+        now, names = time.monotonic(), os.listdir(self.signals)
+        stopped, training = (
+            {name.partition("-")[2] for name in names if name.startswith(kind)} for kind in (STOPPED, TRAINING)
+        )
+        if stopped:
+            self.first_stopped = self.first_stopped or now
+            waiting = [pid for pid in training - stopped if psutil.pid_exists(int(pid))]
+            if not waiting or now - self.first_stopped > _STRAGGLER_SECONDS:
+                return REACHED_STEPS
+        if self.timeout is not None and now - self.started > self.timeout:
+            return f"it ran past --timeout {self.timeout:g}"
+        return None
+
+
+def _move_snapshots(folder: str, path: str) -> list[str]:
+    moved = []
+    for name in sorted(name for name in os.listdir(folder) if name.startswith(SNAPSHOT)):
+        rank, (stem, suffix) = name.partition("-")[2], os.path.splitext(path)
+        target = path if rank == "0" else f"{stem}.rank{rank}{suffix}"
+        if not os.path.lexists(target):
+            moved.append(shutil.move(os.path.join(folder, name), target))
+    return moved

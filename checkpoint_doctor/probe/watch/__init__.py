@@ -1,0 +1,1 @@
+"""The probe inside a user's own command."""

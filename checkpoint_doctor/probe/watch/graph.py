@@ -1,0 +1,33 @@
+"""Walking autograd graphs. saved_tensors_hooks would be simpler, but installing it turns off autograd's in-place check."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+
+from ..tensors import storages_of
+from ..torch_internals import saved_tensors
+
+MAX_NODES = 100_000
+
+
+class Graphs:
+    def __init__(self) -> None:
+        # Whether the script packs saved tensors itself, for versions of torch that cannot say so for each.
+        self.hooks_in_use = False
+
+    def nodes(self, tensors: Iterable[Any], seen: set[Any]) -> Iterator[Any]:
+        """Those not in `seen`, which they are added to, until that has MAX_NODES."""
+        pending = [tensor.grad_fn for tensor in tensors if isinstance(tensor, torch.Tensor)]
+        while pending and len(seen) < MAX_NODES:
+            node = pending.pop()
+            # A parameter's accumulator is shared by every step's graph.
+            if node is not None and node not in seen and type(node).__name__ != "AccumulateGrad":
+                seen.add(node)
+                yield node
+                pending += [following for following, _ in node.next_functions]
+
+    def saved(self, node: Any) -> Iterator[torch.UntypedStorage]:
+        for tensor in saved_tensors(node, self.hooks_in_use):
+            if tensor is not None:
+                yield from storages_of(tensor)

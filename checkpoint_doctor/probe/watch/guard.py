@@ -1,0 +1,282 @@
+"""Sending a script's file changes to an overlay, and refusing those that get past it."""
+
+import builtins
+import contextlib
+import errno
+import functools
+import io
+import os
+import pathlib
+import posix
+import shutil
+import stat
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from .overlay import Overlay, failure
+
+_WRITE_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
+# Audit event to the positions of (path, dir_fd) for each path that it changes.
+_CHANGES = {
+    "os.remove": [(0, 1)],
+    "os.rmdir": [(0, 1)],
+    "os.mkdir": [(0, 2)],
+    "os.rename": [(0, 2), (1, 3)],
+    "os.link": [(0, 2), (1, 3)],
+    "os.symlink": [(1, 2)],
+    "os.truncate": [(0, None)],
+    "os.chmod": [(0, 2)],
+    "os.utime": [(0, 3)],
+}
+
+
+class _Entry:
+    """What os.scandir yields, for a folder that the script has changed."""
+
+    def __init__(self, folder: Any, name: Any) -> None:
+        self.name, self.path = name, os.path.join(folder, name)
+
+    def __fspath__(self) -> Any:
+        return self.path
+
+    def stat(self, *, follow_symlinks: bool = True) -> os.stat_result:
+        return os.stat(self.path, follow_symlinks=follow_symlinks)
+
+    def is_symlink(self) -> bool:
+        return os.path.islink(self.path)
+
+    def is_dir(self, *, follow_symlinks: bool = True) -> bool:
+        return os.path.isdir(self.path) and (follow_symlinks or not self.is_symlink())
+
+    def is_file(self, *, follow_symlinks: bool = True) -> bool:
+        return os.path.isfile(self.path) and (follow_symlinks or not self.is_symlink())
+
+    def is_junction(self) -> bool:
+        return False
+
+
+class _Entries(contextlib.AbstractContextManager["_Entries"]):
+    def __init__(self, entries: list[_Entry]) -> None:
+        self._entries = iter(entries)
+
+    def __iter__(self) -> Iterator[_Entry]:
+        return self
+
+    def __next__(self) -> _Entry:
+        return next(self._entries)
+
+    def __exit__(self, *_: object) -> None:
+        return None
+
+    def close(self) -> None:
+        return None
+
+
+class Guard:
+    """Each public method stands in for the function of that name in `os`, and takes the original first."""
+
+    def __init__(self, folder: str) -> None:
+        self.overlay = Overlay(folder)
+
+    def _path(self, path: Any, dir_fd: int | None = None, follow: bool = True) -> str:
+        name = os.fsdecode(path)
+        if not name:
+            raise failure(errno.ENOENT, name)
+        if dir_fd is not None and dir_fd >= 0 and not os.path.isabs(name):
+            name = f"{posix.readlink(f'/proc/self/fd/{dir_fd}')}/{name}"
+        return self.overlay.resolve(name, follow)
+
+    def for_reading(self, path: Any, dir_fd: int | None = None, follow: bool = True) -> Any:
+        """An untouched path is given back as it came, so that error messages and file names stay the script's own."""
+        if not isinstance(path, str | bytes | os.PathLike) or not self.overlay.is_used():
+            return path
+        resolved = self._path(path, dir_fd, follow)
+        place = self.overlay.locate(resolved)
+        try:
+            return (
+                path
+                if os.path.samestat(posix.stat(path, dir_fd=dir_fd, follow_symlinks=follow), posix.lstat(place))
+                else place
+            )
+        except OSError:
+            return place
+
+    def for_writing(self, path: Any, keep_content: bool = False, dir_fd: int | None = None) -> Any:
+        if not isinstance(path, str | bytes | os.PathLike):
+            return path
+        return self.overlay.writable(self._path(path, dir_fd), keep_content)
+
+    def file_open(self, original: Any, file: Any, mode: str = "r", *args: Any, **options: Any) -> Any:
+        if opener := options.get("opener"):
+            # The opener makes the real call, through os.open. The audit hook must not judge the name that it was given.
+            opened = original(
+                os.devnull, mode, *args, **{**options, "opener": lambda _, flags: opener(os.fspath(file), flags)}
+            )
+            getattr(raw := getattr(opened, "buffer", opened), "raw", raw).name = file
+            return opened
+        if any(letter in mode for letter in "wxa+"):
+            return original(self.for_writing(file, keep_content="w" not in mode), mode, *args, **options)
+        return original(self.for_reading(file), mode, *args, **options)
+
+    def open(self, original: Any, path: Any, flags: int, mode: int = 0o777, *, dir_fd: int | None = None) -> Any:
+        writes = flags & _WRITE_FLAGS
+        place = self.for_writing(path, not flags & os.O_TRUNC, dir_fd) if writes else self.for_reading(path, dir_fd)
+        return original(place, flags, mode, dir_fd=dir_fd)
+
+    def stat(self, original: Any, path: Any, *args: Any, **options: Any) -> Any:
+        follow = options.get("follow_symlinks", original.__name__ not in ("lstat", "readlink"))
+        return original(self.for_reading(path, options.get("dir_fd"), follow), *args, **options)
+
+    lstat = access = readlink = chdir = listxattr = stat
+
+    def chmod(self, original: Any, path: Any, *args: Any, **options: Any) -> Any:
+        if not isinstance(path, int):
+            resolved = self._path(path, options.get("dir_fd"), options.get("follow_symlinks", True))
+            path = self.overlay.writable(resolved, keep_content=True)
+        return original(path, *args, **options)
+
+    utime = truncate = chown = setxattr = chmod
+
+    def listdir(self, original: Any, path: Any = ".") -> Any:
+        path = "." if path is None else path
+        if isinstance(path, int) or not self.overlay.is_changed(self._path(path)):
+            return original(path)
+        names = self.overlay.names(self._path(path))
+        return list(map(os.fsencode, names)) if isinstance(path, bytes) else names
+
+    def scandir(self, original: Any, path: Any = ".") -> Any:
+        path = "." if path is None else path
+        if isinstance(path, int) or not self.overlay.is_changed(self._path(path)):
+            return original(path)
+        return _Entries([_Entry(os.fspath(path), name) for name in os.listdir(path)])
+
+    def _new(self, path: Any, dir_fd: int | None) -> str:
+        resolved = self._path(path, dir_fd, follow=False)
+        if self.overlay.mode(resolved):
+            raise failure(errno.EEXIST, path)
+        return self.overlay.writable(resolved, keep_content=False)
+
+    def _existing(self, path: Any, dir_fd: int | None, follow: bool = False) -> str:
+        resolved = self._path(path, dir_fd, follow)
+        if not self.overlay.mode(resolved):
+            raise failure(errno.ENOENT, path)
+        return resolved
+
+    def mkdir(self, original: Any, path: Any, mode: int = 0o777, *, dir_fd: int | None = None) -> None:
+        original(self._new(path, dir_fd), mode)
+
+    def symlink(
+        self, original: Any, src: Any, dst: Any, target_is_directory: bool = False, *, dir_fd: int | None = None
+    ) -> None:
+        original(src, self._new(dst, dir_fd))
+
+    def unlink(self, original: Any, path: Any, *, dir_fd: int | None = None) -> None:
+        resolved = self._existing(path, dir_fd)
+        is_folder = stat.S_ISDIR(self.overlay.mode(resolved))
+        if is_folder != (original.__name__ == "rmdir"):
+            raise failure(errno.EISDIR if is_folder else errno.ENOTDIR, path)
+        if is_folder and self.overlay.names(resolved):
+            raise failure(errno.ENOTEMPTY, path)
+        self.overlay.remove(resolved)
+
+    remove = rmdir = unlink
+
+    def rename(
+        self, original: Any, src: Any, dst: Any, *, src_dir_fd: int | None = None, dst_dir_fd: int | None = None
+    ) -> None:
+        source, target = self._existing(src, src_dir_fd), self._path(dst, dst_dir_fd, follow=False)
+        if self.overlay.is_free(source) and self.overlay.is_free(target):
+            original(source, target)
+        elif target.startswith(f"{source}/"):
+            raise failure(errno.EINVAL, dst)
+        elif stat.S_ISDIR(self.overlay.mode(target)) and source != target and self.overlay.names(target):
+            raise failure(errno.ENOTEMPTY, dst)
+        elif source != target:
+            self.overlay.duplicate(source, target, move=True)
+
+    replace = rename
+
+    def link(
+        self,
+        original: Any,
+        src: Any,
+        dst: Any,
+        *,
+        src_dir_fd: int | None = None,
+        dst_dir_fd: int | None = None,
+        follow_symlinks: bool = True,
+    ) -> None:
+        source, place = self._existing(src, src_dir_fd, follow=True), self._new(dst, dst_dir_fd)
+        if self.overlay.is_free(source):
+            original(src, place, src_dir_fd=src_dir_fd, follow_symlinks=follow_symlinks)
+        else:
+            self.overlay.duplicate(source, self._path(dst, dst_dir_fd, follow=False), move=False)
+
+    def refuse_unguarded(self, event: str, args: tuple[Any, ...]) -> None:
+        """An audit hook. It sees what goes around the functions above, such as io.FileIO."""
+        if event == "open":
+            places: Any = [(0, None)] if args[2] & _WRITE_FLAGS else []
+        elif (places := _CHANGES.get(event)) is None:
+            return
+        for at, dir_fd_at in places:
+            if isinstance(args[at], int):
+                continue
+            path = self._path(
+                args[at], None if dir_fd_at is None else args[dir_fd_at], follow=event in ("open", "os.truncate")
+            )
+            given = os.path.abspath(os.fsdecode(args[at]))
+            if not self.overlay.is_free(given if given.startswith(self.overlay.files) else path) and not _is_special(
+                path
+            ):
+                raise PermissionError(
+                    errno.EACCES,
+                    "ckpt-doctor keeps a trial from changing your files, and cannot redirect this call",
+                    given,
+                )
+
+
+def _is_special(path: str) -> bool:
+    return posix.access(path, os.F_OK) and (stat.S_ISFIFO(mode := posix.stat(path).st_mode) or stat.S_ISCHR(mode))
+
+
+_GUARDED = "open stat lstat access readlink chdir listxattr chmod utime truncate chown setxattr listdir scandir mkdir symlink unlink remove rmdir rename replace link"
+
+
+def _standing_in(method: Callable[..., Any], original: Any) -> Any:
+    # A partial, like the built-in that it replaces, does not become a method when a class holds it.
+    return functools.update_wrapper(functools.partial(method, original), original)
+
+
+def install(folder: str, after_import: Callable[[str, Callable[[Any], None]], None]) -> None:
+    guard = Guard(folder)
+    accessor = getattr(pathlib, "_NormalAccessor", None)
+    builtins.open = io.open = _standing_in(guard.file_open, io.open)
+    for name in filter(functools.partial(hasattr, os), _GUARDED.split()):
+        original = getattr(os, name)
+        setattr(os, name, guarded := _standing_in(getattr(guard, name), original))
+        for supported in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
+            if original in supported:
+                supported.add(guarded)
+        # Python 3.10's pathlib keeps its own references.
+        if hasattr(accessor, name):
+            setattr(accessor, name, io.open if name == "open" else guarded)
+    # Walking by descriptor would list the real folder, and not the script's view of it.
+    vars(shutil).update(_use_fd_functions=False, _rmtree_impl=vars(shutil)["_rmtree_unsafe"])
+    sys.addaudithook(guard.refuse_unguarded)
+    after_import("torch", functools.partial(_guard_torch, guard))
+    after_import("safetensors", functools.partial(_guard_safetensors, guard))
+
+
+def _guard_torch(guard: Guard, torch: Any) -> None:
+    from ..torch_internals import redirect_file_access
+
+    redirect_file_access(guard.for_writing, guard.for_reading)
+
+
+def _guard_safetensors(guard: Guard, safetensors: Any) -> None:
+    serialize, safe_open = safetensors.serialize_file, safetensors.safe_open
+    safetensors.serialize_file = lambda tensors, filename, *args, **options: serialize(
+        tensors, guard.for_writing(filename), *args, **options
+    )
+    safetensors.safe_open = lambda filename, *args, **options: safe_open(guard.for_reading(filename), *args, **options)

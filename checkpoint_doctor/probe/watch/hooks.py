@@ -1,0 +1,224 @@
+"""Wrapping the few torch calls that mark a run's phases. Each wrapper calls the original with the same arguments."""
+
+import atexit
+import contextlib
+import functools
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ...core.probe_plan import ProbePlan
+from .. import torch_internals as internals
+from . import load_hooks
+from .changes import Changes
+from .session import Session
+
+AfterImport = Callable[[str, Callable[[Any], None]], None]
+
+
+class Probe:
+    def __init__(self, plan: ProbePlan) -> None:
+        self.plan = plan
+        self.stats = internals.AllocatorStats() if torch.backends.cuda.is_built() else None
+        self.changes = Changes(plan)
+        self.compiling = False
+        self.restart()
+
+    def restart(self) -> None:
+        """A forked process is a rank or a worker of its own."""
+        self.session = Session(self.plan, self.stats)
+        self.broken = False
+        # Inside a forward or a backward pass, on any thread: DataParallel and autograd have their own.
+        self.busy = False
+        self.stepping = False
+        self.counts_outputs = False
+        self.lock = threading.RLock()
+
+    def call(self, action: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        """Run a part of the probe. Its fault must never be the script's."""
+        if self.broken or (torch.cuda.is_initialized() and self._is_capturing()):
+            return None
+        try:
+            with self.lock, internals.plain_tensor_calls():
+                return action(*args, **options)
+        except Exception as error:
+            self.broken = True
+            print(
+                f"ckpt-doctor: the probe failed and has stopped recording. Training goes on. {error!r}", file=sys.stderr
+            )
+            with contextlib.suppress(Exception):
+                self.session.write("fault", message=repr(error))
+            return None
+
+    def _is_capturing(self) -> bool:
+        device = self.session.phases.device
+        return device is not None and device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def _module_call(probe: Probe, original: Any) -> Any:
+    @functools.wraps(original)
+    def call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if probe.busy:
+            result = original(module, *args, **kwargs)
+            if probe.counts_outputs:
+                probe.call(probe.session.phases.ledger.add, result)
+            return result
+        probe.call(probe.session.forward, module, (args, kwargs))
+        probe.busy, probe.counts_outputs = True, probe.session.phases.counts_storages and not probe.compiling
+        try:
+            return original(module, *args, **kwargs)
+        except Exception as error:
+            probe.call(probe.session.failed, error)
+            raise
+        finally:
+            probe.busy = probe.counts_outputs = False
+
+    return call
+
+
+def _backward(probe: Probe, original: Any) -> Any:
+    @functools.wraps(original)
+    def backward(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+        if probe.busy:
+            return original(tensors, *args, **kwargs)
+        handles = probe.call(probe.session.backward, tensors)
+        probe.busy = True
+        try:
+            return original(tensors, *args, **kwargs)
+        except Exception as error:
+            probe.call(probe.session.failed, error)
+            raise
+        finally:
+            probe.busy = False
+            for handle in handles or ():
+                handle.remove()
+
+    return backward
+
+
+class _Update:
+    """The optimizer's own work within `step`, which under a closure begins only when that returns."""
+
+    def __init__(self, probe: Probe, optimizer: Any) -> None:
+        self.probe, self.optimizer = probe, optimizer
+        self.watcher: Any = None
+
+    def begin(self) -> None:
+        probe, phases = self.probe, self.probe.session.phases
+        probe.call(probe.changes.before_step, self.optimizer)
+        probe.call(probe.session.before_step, self.optimizer)
+        # A dispatch mode would leave a compiled step uncompiled.
+        if phases.counts_storages and not probe.compiling and not probe.broken:
+            self.watcher = internals.OutputWatcher(phases.ledger.add).__enter__()
+
+    def end(self) -> None:
+        if self.watcher is not None:
+            self.watcher.__exit__(None, None, None)
+            self.watcher = None
+
+    def around(self, closure: Any) -> Any:
+        def run_closure(*args: Any, **kwargs: Any) -> Any:
+            self.end()
+            loss = closure(*args, **kwargs)
+            self.begin()
+            return loss
+
+        return run_closure
+
+
+def _step(probe: Probe, original: Any) -> Any:
+    @functools.wraps(original)
+    def step(optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        # A wrapper's inner optimizer is part of the same step, as is one that steps inside the backward pass.
+        if probe.stepping or probe.busy:
+            probe.session.training.optimizers[id(optimizer)] = optimizer
+            return original(optimizer, *args, **kwargs)
+        update = _Update(probe, optimizer)
+        if callable(kwargs.get("closure")):
+            kwargs["closure"] = update.around(kwargs["closure"])
+        elif args and callable(args[0]):
+            args = (update.around(args[0]), *args[1:])
+        else:
+            update.begin()
+        probe.stepping = True
+        try:
+            result = original(optimizer, *args, **kwargs)
+        except Exception as error:
+            update.end()
+            probe.call(probe.session.failed, error)
+            raise
+        finally:
+            update.end()
+            probe.stepping = False
+        probe.call(probe.session.after_step, optimizer)
+        return result
+
+    return step
+
+
+def _stay_out_of_compiled_code(probe: Probe, module_call: Any) -> None:
+    """Dynamo would trace our wrapper into every module. So once it compiles, only compiled modules are wrapped."""
+    compiled = internals.compiled_module_class()
+
+    def step_aside() -> None:
+        if not probe.compiling:
+            probe.compiling, probe.counts_outputs = True, False
+            torch.nn.Module.__call__ = module_call
+            compiled.__call__ = _module_call(probe, compiled.__call__)
+
+    wrappers = [wrap(probe, print) for wrap in (_module_call, _backward, _step)]
+    internals.never_compile(*wrappers, _Update.__init__, _Update.around, _Update(probe, None).around(print))
+    for owner, name in ((Probe, "call"), (_Update, "begin"), (_Update, "end")):
+        setattr(owner, name, torch.compiler.disable(getattr(owner, name)))
+    internals.on_first_compile(step_aside)
+
+
+def _note_calls(probe: Probe) -> None:
+    def clipping(original: Any, kind: str) -> Any:
+        @functools.wraps(original)
+        def clip(*args: Any, **kwargs: Any) -> Any:
+            if probe.session.steps == 0:
+                limit = args[1] if len(args) > 1 else kwargs.get("max_norm", kwargs.get("clip_value"))
+                probe.session.settings["gradient clipping"] = f"{kind} {limit}"
+            return original(*args, **kwargs)
+
+        return clip
+
+    for kind in ("norm", "value"):
+        setattr(torch.nn.utils, f"clip_grad_{kind}_", clipping(getattr(torch.nn.utils, f"clip_grad_{kind}_"), kind))
+    empty_cache, enter_hooks = torch.cuda.empty_cache, torch.autograd.graph.saved_tensors_hooks.__enter__
+
+    @functools.wraps(empty_cache)
+    def timed_empty_cache() -> None:
+        started = time.perf_counter()
+        if not probe.changes.skips_empty_cache:
+            empty_cache()
+            probe.call(probe.session.emptied_cache, time.perf_counter() - started)
+
+    def entered(hooks: Any) -> None:
+        probe.session.graphs.hooks_in_use = True
+        enter_hooks(hooks)
+
+    torch.cuda.empty_cache = torch.cuda.memory.empty_cache = timed_empty_cache
+    if not internals.shows_unpack_hooks():
+        torch.autograd.graph.saved_tensors_hooks.__enter__ = entered  # type: ignore[method-assign,assignment]
+
+
+def install(plan: ProbePlan, after_import: AfterImport) -> None:
+    probe = Probe(plan)
+    module_call = torch.nn.Module.__call__
+    torch.nn.Module.__call__ = _module_call(probe, module_call)
+    torch.autograd.backward = _backward(probe, torch.autograd.backward)
+    internals.wrap_optimizer_steps(functools.partial(_step, probe))
+    _note_calls(probe)
+    load_hooks.install(probe, after_import)
+    after_import("torch._dynamo", lambda _: probe.call(_stay_out_of_compiled_code, probe, module_call))
+    probe.changes.apply_at_start(after_import)
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=probe.restart)
+    atexit.register(lambda: probe.call(probe.session.finish))

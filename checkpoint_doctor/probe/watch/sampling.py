@@ -1,0 +1,136 @@
+"""The costly detail, and the steps that get it."""
+
+import time
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ...core.host import host_free_bytes
+from ..meters import nvidia_smi_bytes
+from ..tensors import storages_of
+from ..torch_internals import has_context
+from .census import Census
+from .graph import Graphs
+from .loading import Loading
+from .phases import Phases
+from .reach import is_tensor, search
+
+_FIRST_STEPS = 3
+# Between censuses the run grows by at least this factor, so a million steps have a few dozen.
+_SPACING = 1.25
+# Optional censuses may take this share of the run's time, beyond a first allowance.
+_TIME_SHARE, _ALLOWANCE_SECONDS = 0.004, 0.1
+
+
+class Sampling:
+    def __init__(
+        self, write: Callable[..., None], phases: Phases, graphs: Graphs, loading: Loading, last_step: int | None
+    ) -> None:
+        self.write, self.phases, self.graphs, self.loading, self.last_step = write, phases, graphs, loading, last_step
+        self.census = Census(graphs)
+        self._last_census = 0
+        self._spent, self._began = 0.0, time.perf_counter()
+        self._unheld: list[int] = []
+        self._context_bytes: int | None = None
+
+    def count_variables(self) -> None:
+        """On the CPU: count the tensors that the script holds, and what their graphs saved."""
+        if self.phases.counts_storages:
+            held = [slot.value for slot in search(is_tensor)]
+            self.phases.ledger.add(held)
+            for node in self.graphs.nodes(held, set()):
+                self.phases.ledger.add_storages(self.graphs.saved(node))
+
+    def follow_backward(self, outputs: list[torch.Tensor]) -> list[Any]:
+        """On the CPU: count what the graph saved, and each gradient as it is made. The hooks change nothing."""
+        if not self.phases.counts_storages:
+            return []
+        self.count_variables()
+        ledger, handles = self.phases.ledger, []
+        for node in self.graphs.nodes(outputs, set()):
+            ledger.add_storages(self.graphs.saved(node))
+            handles.append(node.register_hook(lambda *gradients: ledger.add(gradients)))
+        return handles
+
+    def end_step(self, step: int, splits: dict[str, dict[str, int]], peak_reserved: int | None) -> None:
+        if splits:
+            self._write_split(step, splits, peak_reserved)
+        if self._wants_census(step):
+            started = time.perf_counter()
+            self._take_census(step)
+            self._spent += time.perf_counter() - started
+        following = step + 1
+        self.phases.detailed = (
+            following <= _FIRST_STEPS
+            or _is_power_of(following, 2 if self._on_cpu else 4)
+            or following == self.last_step
+        )
+
+    @property
+    def _on_cpu(self) -> bool:
+        return self.phases.device is not None and self.phases.device.type == "cpu"
+
+    def _wants_census(self, step: int) -> bool:
+        if step == 1:
+            return step == self.last_step
+        if self.census.tracing or _is_power_of(step, 2) or step == self.last_step:
+            return True
+        # Once something grows, its shape over time is worth more than the time.
+        allowed = _ALLOWANCE_SECONDS + _TIME_SHARE * (time.perf_counter() - self._began)
+        return step >= _SPACING * self._last_census and (self.census.saw_growth or self._spent < allowed)
+
+    def _take_census(self, step: int) -> None:
+        phases = self.phases
+        own = phases.training.own_storages()
+        retained = phases.loads.retained(own)
+        # Growth that none of the user's variables accounts for may be in a library's.
+        everywhere = len(self._unheld) >= 3 and self._unheld[-1] - 2**20 > self._unheld[-2] > self._unheld[-3]
+        fields, found = self.census.take(own | retained.keys(), phases.device, everywhere)
+        if self._on_cpu:
+            for storages in found:
+                phases.ledger.add_storages(storages.values())
+        elif phases.last.allocated is not None and not everywhere:
+            self._unheld.append(phases.last.allocated - sum(row["bytes"] for row in fields["holders"].values()))
+        self.write("census", step=step, **fields)
+        self._last_census = step
+        self.loading.report_retained(step, own=own)
+
+    def _write_split(self, step: int, splits: dict[str, dict[str, int]], peak_reserved: int | None) -> None:
+        state: Counter[str] = Counter()
+        counters = 0
+        for key, tensor in self.phases.training.state_tensors():
+            if tensor.device == self.phases.device and tensor.dim():
+                state[key] += sum(storage.nbytes() for storage in storages_of(tensor))
+            counters += key == "step" and tensor.is_cuda
+        self.write(
+            "split",
+            step=step,
+            splits=splits,
+            peak_reserved_bytes=peak_reserved,
+            state_bytes=dict(state),
+            counters_on_gpu=counters,
+            host_free_bytes=host_free_bytes(),
+            **self._gpu_facts(step),
+        )
+
+    def _gpu_facts(self, step: int) -> dict[str, Any]:
+        stats, device = self.phases.stats, self.phases.device
+        if stats is None or device is None or not torch.cuda.is_initialized():
+            return {}
+        touched = [number for number in range(torch.cuda.device_count()) if has_context(number)]
+        if device.type == "cuda" and (step == 2 or step == self.last_step):
+            used = nvidia_smi_bytes().get(str(torch.cuda.get_device_properties(device).uuid))
+            self._context_bytes = used - (self.phases.last.reserved or 0) if used else None
+        return {
+            "gpus": {f"cuda:{number}": stats.read(number)["reserved_bytes"]["all"]["current"] for number in touched},
+            "context_bytes": self._context_bytes,
+            "capacity_bytes": torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None,
+        }
+
+
+def _is_power_of(number: int, base: int) -> bool:
+    while number > 1 and number % base == 0:
+        number //= base
+    return number == 1

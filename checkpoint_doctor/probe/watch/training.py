@@ -1,0 +1,70 @@
+"""The modules and optimizers that the script has shown us, held weakly."""
+
+import itertools
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+
+from ..tensors import storages_of, tensors_in
+
+Storages = dict[int, torch.UntypedStorage]
+
+
+def distinct_storages(tensors: Iterable[Any]) -> Storages:
+    return {id(storage): storage for tensor in tensors if tensor is not None for storage in storages_of(tensor)}
+
+
+def bytes_on(storages: Iterable[torch.UntypedStorage], device: torch.device | None) -> int:
+    return sum(storage.nbytes() for storage in storages if storage.device == device)
+
+
+def parameters_of(optimizer: Any) -> Iterator[torch.Tensor]:
+    return (param for group in optimizer.param_groups for param in group["params"])
+
+
+def state_entries(optimizer: Any) -> list[dict[Any, Any]]:
+    """By the base class's view, which does not place pending state."""
+    state = optimizer.state
+    return [entry for entry in (dict.values(state) if isinstance(state, dict) else ()) if isinstance(entry, dict)]
+
+
+class Training:
+    def __init__(self) -> None:
+        # By id: a module may define its own equality.
+        self.modules: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self.optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+    def parameters(self) -> list[torch.Tensor]:
+        found = itertools.chain(
+            *(module.parameters() for module in self.modules.values()), *map(parameters_of, self.optimizers.values())
+        )
+        return list({id(param): param for param in found}.values())
+
+    def categories(self) -> dict[str, Storages]:
+        """Each storage is in the first category that has it."""
+        parameters = self.parameters()
+        buffers = (buffer for module in self.modules.values() for buffer in module.buffers())
+        found = {
+            "parameters": distinct_storages(itertools.chain(parameters, buffers)),
+            "gradients": distinct_storages(param.grad for param in parameters if param.is_leaf),
+            "optimizer_state": distinct_storages(tensor for _, tensor in self.state_tensors()),
+        }
+        claimed: set[int] = set()
+        for name, storages in found.items():
+            found[name] = {key: storage for key, storage in storages.items() if key not in claimed}
+            claimed.update(storages)
+        return found
+
+    def state_tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
+        for optimizer in self.optimizers.values():
+            for entry in state_entries(optimizer):
+                for key, value in entry.items():
+                    yield from (
+                        (str(key), tensor)
+                        for tensor in ([value] if isinstance(value, torch.Tensor) else tensors_in(value))
+                    )
+
+    def own_storages(self) -> set[int]:
+        return {key for storages in self.categories().values() for key in storages}

@@ -1,0 +1,69 @@
+"""The report of diff."""
+
+from functools import partial
+
+from ..core.results import Diff, Difference
+from ..diagnose.ranks import CATEGORIES
+from .document import (
+    BarChart,
+    Block,
+    Document,
+    Facts,
+    Findings,
+    Heading,
+    LineChart,
+    Paragraph,
+    Table,
+    digits_for,
+    environment_line,
+    mebibytes,
+)
+from .run import timeline_series
+
+
+def diff_document(result: Diff) -> Document:
+    size = partial(mebibytes, digits=digits_for(max(run.peak_allocated_bytes or 0 for run in result.runs)))
+
+    def table(title: str, items: list[Difference]) -> Table:
+        rows = [
+            [
+                CATEGORIES.get(item.name, item.name),
+                size(item.a),
+                size(item.b),
+                size(None if None in (item.a, item.b) else item.b - item.a, signed=True),
+            ]
+            for item in items
+            if item.a or item.b
+        ]
+        return Table([title, "A", "B", "B - A"], rows, "lrrr")
+
+    shifts = max(0, -result.step_offset), max(0, result.step_offset)
+    series = {
+        name: [(step + shift, nbytes) for step, nbytes in timeline_series(run, 1)]
+        for name, run, shift in zip("AB", result.runs, shifts, strict=True)
+    }
+    bars = {
+        name: {CATEGORIES[part]: nbytes for part, nbytes in run.categories.items() if nbytes}
+        for name, run in zip("AB", result.runs, strict=True)
+    }
+    marks = {f"{name} loaded": shift for name, run, shift in zip("AB", result.runs, shifts, strict=True) if run.loads}
+    settings = [
+        [item.name, *("-" if value is None else str(value) for value in (item.a, item.b))]
+        for item in result.differences
+    ]
+    blocks: list[Block] = [
+        Facts(list(zip("AB", result.paths, strict=True))),
+        Heading("Memory, MiB"),
+        table("at the peak", result.memory),
+        table("peak of phase", result.phases),
+        BarChart("What each peak is made of", bars),
+        LineChart("Peak allocated over time", series, marks=dict(marks)),
+        Heading("Settings that differ"),
+        Table(["setting", "A", "B"], settings, "lll") if settings else Paragraph("None that are recorded."),
+        Heading("Divergence"),
+        Paragraph(result.divergence),
+    ]
+    if result.findings:
+        blocks += [Heading("Findings"), Findings(result.findings)]
+    blocks += [Heading("Setup of A"), Paragraph(" ".join([f"{environment_line(result.environment)}.", *result.notes]))]
+    return Document("ckpt-doctor diff", result.verdict, blocks)

@@ -1,0 +1,168 @@
+"""The report of watch and of report."""
+
+import shlex
+from functools import partial
+
+from ..core.results import Rank, RunReport
+from ..core.text import format_size, listing
+from ..diagnose.ranks import CATEGORIES
+from ..diagnose.training_findings import phase_name
+from .document import (
+    BarChart,
+    Block,
+    Document,
+    Facts,
+    Findings,
+    Heading,
+    LineChart,
+    Paragraph,
+    Table,
+    digits_for,
+    environment_line,
+    mebibytes,
+    seconds,
+    without_empty_columns,
+)
+
+_SHOWN_LOADS = 8
+
+
+def run_document(result: RunReport) -> Document:
+    blocks: list[Block] = []
+    if result.ranks:
+        fullest = max(result.ranks, key=lambda rank: rank.peak_allocated_bytes or 0)
+        blocks += [
+            *_ranks(result),
+            *_categories(fullest, len(result.ranks) > 1),
+            *_charts(result, fullest),
+            *_loads(fullest),
+        ]
+    if result.findings:
+        blocks += [Heading("Findings"), Findings(result.findings)]
+    setup = "; ".join(filter(None, [shlex.join(result.script), environment_line(result.environment)]))
+    blocks += [*_fixes(result), Heading("Setup"), Paragraph(" ".join([f"{setup}.", *result.notes]))]
+    return Document(f"ckpt-doctor {result.command}", result.verdict, blocks)
+
+
+def _ranks(result: RunReport) -> list[Block]:
+    size = partial(
+        mebibytes,
+        digits=digits_for(max(rank.peak_allocated_bytes or rank.startup_peak_bytes or 0 for rank in result.ranks)),
+    )
+    rows = [
+        [
+            str(rank.rank),
+            rank.device or "-",
+            f"{rank.steps:,}",
+            f"{rank.batch_size or '-'}"
+            + (f"x{rank.accumulation}" if rank.batch_size and (rank.accumulation or 1) > 1 else ""),
+            *map(
+                size,
+                (
+                    rank.startup_peak_bytes,
+                    rank.peak_allocated_bytes,
+                    rank.evaluation_peak_bytes,
+                    rank.peak_reserved_bytes,
+                ),
+            ),
+            seconds(rank.step_seconds),
+        ]
+        for rank in result.ranks
+    ]
+    table = Table(["rank", "on", "steps", "batch", "start", "train", "eval", "reserved", "step s"], rows, "rlrrrrrrr")
+    blocks: list[Block] = [Heading("Peaks, MiB"), without_empty_columns(table)]
+    if result.global_batch_size and result.global_batch_size != result.ranks[0].batch_size:
+        buckets = (
+            f" Each rank has {format_size(result.ranks[0].bucket_bytes)} of gradient buckets."
+            if result.ranks[0].bucket_bytes
+            else ""
+        )
+        blocks.append(Paragraph(f"The batch is {result.global_batch_size:,} in all, over the ranks.{buckets}"))
+    return blocks
+
+
+def _categories(rank: Rank, among_several: bool) -> list[Block]:
+    if not rank.categories:
+        return []
+    weights = rank.categories["parameters"]
+    size = partial(mebibytes, digits=digits_for(sum(nbytes or 0 for nbytes in rank.categories.values())))
+    rows = [
+        [CATEGORIES[name], size(nbytes), f"{nbytes / weights:.2f}" if weights and nbytes is not None else "-"]
+        for name, nbytes in rank.categories.items()
+        if nbytes or (nbytes is None and rank.device != "cpu")
+    ]
+    title = f"At the peak, in {phase_name(rank.peak_phase)}" + (f" of rank {rank.rank}" if among_several else "")
+    bars = {
+        phase: {CATEGORIES[name]: nbytes for name, nbytes in split.items() if nbytes}
+        for phase, split in rank.phase_categories.items()
+    }
+    return [Heading(title), Table(["", "MiB", "x weights"], rows, "lrr"), BarChart("Each phase's peak", bars)]
+
+
+def timeline_series(rank: Rank, column: int) -> list[tuple[float, int]]:
+    return [(point[0], value) for point in rank.timeline if (value := point[column]) is not None]
+
+
+def _charts(result: RunReport, fullest: Rank) -> list[Block]:
+    series = {
+        name: points
+        for column, name in enumerate(["peak allocated", "allocated between steps", "peak reserved"], 1)
+        if (points := timeline_series(fullest, column))
+    }
+    if not series:
+        return []
+    if fullest.startup_peak_bytes is not None:
+        series["peak allocated"].insert(0, (0, fullest.startup_peak_bytes))
+    charts: list[Block] = [
+        LineChart("Memory over time", series, marks={"checkpoint loaded": 0} if fullest.loads else {})
+    ]
+    if fullest.growth:
+        charts.append(
+            LineChart(
+                "What grew",
+                {name: [(step, nbytes) for step, nbytes in points] for name, points in fullest.growth.items()},
+            )
+        )
+    if len(result.ranks) > 1:
+        charts.append(
+            BarChart(
+                "Each rank's peak",
+                {
+                    f"rank {rank.rank}": {
+                        CATEGORIES[name]: nbytes for name, nbytes in rank.categories.items() if nbytes
+                    }
+                    for rank in result.ranks
+                },
+            )
+        )
+    return charts
+
+
+def _loads(rank: Rank) -> list[Block]:
+    rows = []
+    for load in rank.loads[:_SHOWN_LOADS]:
+        sizes = listing(f"{format_size(nbytes)} to {device}" for device, nbytes in load["bytes"].items())
+        rows.append(
+            (
+                load["location"] or "unknown line",
+                f"{load['kind']} of {load['path'] or 'a buffer'}{f': {sizes}' if sizes else ''}, in {seconds(load['seconds'])} s",
+            )
+        )
+    return [Heading("Checkpoints loaded"), Facts(rows)] if rows else []
+
+
+def _fixes(result: RunReport) -> list[Block]:
+    rows = []
+    for fix in result.fixes:
+        sizes = [
+            f"{format_size(change, signed=True)} {name}"
+            for name, change in (("allocated", fix.allocated_change_bytes), ("reserved", fix.reserved_change_bytes))
+            if change is not None
+        ]
+        outcome = (
+            ", ".join([*sizes, f"{1000 * (fix.step_seconds_change or 0):+.1f} ms a step"])
+            if fix.status == "ok"
+            else f"failed: {fix.reason}"
+        )
+        rows.append((fix.name, f"{fix.summary}: {outcome}"))
+    return [Heading("Fixes, measured"), Facts(rows)] if rows else []

@@ -1,0 +1,206 @@
+"""compare-resume for a workload or a checkpoint."""
+
+import argparse
+import copy
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from support import MIB, ROOT, codes, doctor, doctor_json, plain_save, trained
+
+from checkpoint_doctor import compare_resume, inspect_checkpoint
+from checkpoint_doctor.core.search import largest_that_holds
+from checkpoint_doctor.core.strategies import STRATEGIES
+
+WORKLOAD = """
+import os, sys, time, torch
+from checkpoint_doctor import Workload
+
+def build(device, batch_size):
+    model = torch.nn.Sequential(torch.nn.Linear(1024, 2048, bias=False), torch.nn.Linear(2048, 1024, bias=False)).to(device)
+    if fault := os.environ.get("FAULT"):
+        model.register_load_state_dict_post_hook(lambda *_: exec(fault))
+    return Workload(model, torch.optim.AdamW(model.parameters()), lambda: model(torch.ones(batch_size or 8, 1024, device=device)).sum())
+
+def nothing(device, batch_size):
+    pass
+"""
+WEIGHTS = 16 * MIB
+
+
+@pytest.fixture
+def workload(tmp_path):
+    (tmp_path / "my work.py").write_text(WORKLOAD)
+    return f"{tmp_path / 'my work.py'}:build"
+
+
+def by_name(result):
+    return {trial["strategy"]: trial for trial in result["trials"]}
+
+
+def test_every_strategy(workload, device):
+    result = doctor_json("compare-resume", "--workload", workload, "--device", device, "--strategy", "all")
+    rows = by_name(result)
+    ran = {name: row for name, row in rows.items() if row["status"] != "skipped"}
+    assert list(rows) == list(STRATEGIES)
+    assert set(rows) - set(ran) == {name for name, item in STRATEGIES.items() if item.needs_cuda and device == "cpu"}
+    assert {row["status"] for row in ran.values()} == {"ok"}
+    assert {name for name, row in ran.items() if row["state_matches"] is False} == {
+        name for name in ran if STRATEGIES[name].loses
+    }
+    causes = {name: {cause["code"]: cause["bytes"] for cause in row["causes"]} for name, row in ran.items()}
+    assert causes["saved-kept"]["checkpoint-retained"] == pytest.approx(WEIGHTS, abs=64)
+    assert causes["state-downcast"]["optimizer-state-cast"] == WEIGHTS
+    assert "unexplained" not in codes(result)
+    assert (rows["safe-resume"]["extra_allocated_bytes"], rows["saved-del"]["extra_allocated_bytes"]) == (0, 0)
+    assert (result["subject"], rows[result["recommended"]]["removes_extra"], rows[result["recommended"]]["caveat"]) == (
+        "saved-kept",
+        True,
+        None,
+    )
+    if device == "cpu":
+        assert {
+            row[key]
+            for row in rows.values()
+            for key in ("peak_reserved_bytes", "extra_reserved_bytes", "nvidia_smi_bytes")
+        } == {None}
+        assert "cpu-del" in [*result["tied"], result["recommended"]]
+    else:
+        assert rows["safe-resume"]["extra_reserved_bytes"] == 0
+        assert causes["state-to-device"]["step-on-device"] == causes["cuda-del"]["step-on-device"] == 1024
+
+
+def test_a_memory_limit_and_the_batch_that_is_lost(workload, device):
+    limit = {"cpu": "90MiB", "cuda": "200MiB"}[device]
+    options = [
+        "--workload",
+        workload,
+        "--device",
+        device,
+        "--memory-limit",
+        limit,
+        "--strategy",
+        "saved-kept,safe-resume",
+    ]
+    done = doctor("compare-resume", "--json", *options, "--find-batch-size", "--batch-size", "1024")
+    rows = by_name(json.loads(done.stdout))
+    assert (
+        rows["fresh"]["max_batch_size"] == rows["safe-resume"]["max_batch_size"] > rows["saved-kept"]["max_batch_size"]
+    )
+    rows = by_name(doctor_json("compare-resume", *options, "--batch-size", rows["fresh"]["max_batch_size"], status=1))
+    assert [(row["status"], row["peak_allocated_bytes"] is None) for row in rows.values()] == [
+        ("ok", False),
+        ("oom", True),
+        ("ok", False),
+    ]
+
+
+def test_a_checkpoint_alone_agrees_with_the_forecast(path, device):
+    model, optimizer = trained(device, width=2**18)
+    plain_save(path, model, optimizer, ema=copy.deepcopy(model).state_dict())
+    before = path.read_bytes()
+    names = ["saved-kept", "safe-resume", *(["cuda-kept", "cpu-del"] if device == "cuda" else [])]
+    result = compare_resume(path, strategies=names, device=device)
+    forecasts = {item.strategy: item for item in inspect_checkpoint(path).forecast}
+    assert "no activations" in " ".join(result.notes)
+    for trial in result.trials[1:]:
+        forecast = forecasts["cuda-kept" if device == "cpu" and trial.strategy == "saved-kept" else trial.strategy]
+        assert trial.state_matches
+        assert trial.peak_allocated_bytes == pytest.approx(
+            result.trials[0].peak_allocated_bytes + forecast.extra_allocated_bytes, rel=0.02
+        )
+    assert path.read_bytes() == before
+
+
+class Hostile:
+    def __reduce__(self):
+        return os.mkdir, (os.environ["MARKER"],)
+
+
+def test_a_checkpoint_that_torch_load_refuses_is_measured_and_never_run(path, monkeypatch):
+    monkeypatch.setenv("MARKER", str(path.with_name("ran")))
+    model, optimizer = trained()
+    torch.save({"net": model, "opt": optimizer, "args": argparse.Namespace(), "payload": Hostile()}, path)
+    result = compare_resume(path, strategies=["cpu-del", "safe-resume"], device="cpu")
+    assert [(trial.status, trial.state_matches) for trial in result.trials[1:]] == [("ok", True)] * 2
+    assert not path.with_name("ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [
+        ("os.kill(os.getpid(), 9)", "killed by SIGKILL"),
+        ("1 / 0", "ZeroDivisionError at my work.py:8"),
+        ("os._exit(0)", "exited before"),
+        ("time.sleep(999)", "no progress for 25 s"),
+    ],
+)
+def test_a_child_that_dies_or_hangs_is_a_failed_row(workload, fault, reason):
+    result = doctor_json(
+        "compare-resume",
+        "--workload",
+        workload,
+        "--device",
+        "cpu",
+        "--strategy",
+        "cpu-del",
+        "--timeout",
+        "25",
+        env={"FAULT": fault},
+    )
+    assert [trial["status"] for trial in result["trials"]] == ["ok", "failed"]
+    assert reason in result["trials"][1]["reason"]
+    assert (result["recommended"], "No problem" in result["verdict"]) == (None, False)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupt_leaves_no_child_and_no_file(tmp_path, number):
+    environment = {**os.environ, "TMPDIR": str(tmp_path)}
+    parent = subprocess.Popen(
+        [sys.executable, "-m", "checkpoint_doctor", "compare-resume"], cwd=ROOT, env=environment, stderr=subprocess.PIPE
+    )
+    while not list(tmp_path.glob("*/fresh.log")) or not (children := psutil.Process(parent.pid).children()):
+        assert parent.poll() is None
+        time.sleep(0.05)
+    parent.send_signal(number)
+    assert b"Traceback" not in parent.communicate()[1]
+    assert (parent.returncode, list(tmp_path.iterdir()), [child for child in children if child.is_running()]) == (
+        128 + number,
+        [],
+        [],
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--strategy", "fastest"], "no strategy 'fastest'"),
+        (["--workload", "missing.py:build"], "does not exist"),
+        (["--workload", "bert"], "no workload 'bert'"),
+        (["--workload", "my work.py:nothing"], "returned a NoneType"),
+        (["--memory-limit", "16"], "has no unit"),
+        (["--steps", "1"], "at least 3"),
+        (["--device", "mps"], "not supported"),
+        (["--device", "cuda:99"], "There is no cuda:99"),
+        (["--fresh", "true"], "go together"),
+        (["my work.py"], "text file"),
+    ],
+)
+def test_bad_usage(tmp_path, workload, options, message):
+    done = doctor("compare-resume", *options, cwd=tmp_path)
+    assert (done.returncode, message in done.stderr, done.stderr.count("\n")) == (2, True, 1)
+
+
+@given(edge=st.integers(0, 1000), start=st.integers(0, 2000), stride=st.integers(1, 50))
+def test_the_search_finds_the_edge_in_few_tries(edge, start, stride):
+    tries = []
+    assert largest_that_holds(lambda n: tries.append(n) or n <= edge, start, 1000, stride) == edge
+    assert len(tries) == len(set(tries)) <= 22

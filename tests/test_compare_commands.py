@@ -1,0 +1,136 @@
+"""compare-resume --fresh and --resume."""
+
+import pytest
+from support import LOOP_WEIGHTS, codes, command, doctor, doctor_json, finding, line_of, python, script, torchrun
+
+RESUMING = """
+if "resume" in sys.argv:
+    ckpt = torch.load("last.pt")
+    model.load_state_dict(ckpt["model"])
+    optimizer.load_state_dict(ckpt["optimizer"])
+"""
+TRAINING = """
+for _ in range(1 if "first" in sys.argv else 99):
+    step(); save()
+"""
+
+
+def compare(folder, body, *options, launcher=(), device="cpu", as_json=True, **rest):
+    path = script(folder, body)
+    python(script(folder, TRAINING, "first.py"), "first", cwd=folder, env={"DEVICE": device})
+    before = (folder / "last.pt").read_bytes()
+    commands = ["--fresh", command(*launcher, path.name), "--resume", command(*launcher, path.name, "resume")]
+    result = (doctor_json if as_json else doctor)(
+        "compare-resume", *commands, *options, cwd=folder, env={"DEVICE": device}, **rest
+    )
+    assert (folder / "last.pt").read_bytes() == before
+    return result
+
+
+def trials(result):
+    return {trial["strategy"]: trial for trial in result["trials"]}
+
+
+def test_the_gap_its_cause_and_the_smallest_edit(tmp_path, device):
+    result = compare(tmp_path, RESUMING + TRAINING, device=device)
+    rows, path = trials(result), tmp_path / "train.py"
+    assert rows["as-written"]["extra_allocated_bytes"] == pytest.approx(LOOP_WEIGHTS, rel=0.05)
+    assert (rows["release"]["extra_allocated_bytes"], rows["release"]["state_matches"]) == (0, True)
+    assert finding(result, "checkpoint-retained")["location"] == line_of(path, "torch.load")
+    if device == "cpu":
+        assert (
+            result["fix"]
+            == f"# after {line_of(path, 'optimizer.load_state_dict')}, once nothing else reads it, add:\ndel ckpt"
+        )
+        assert rows["to-cpu"]["status"] == "skipped"
+    else:
+        assert {row["status"] for row in rows.values()} == {"ok"}
+        assert rows["late-placement"]["extra_reserved_bytes"] == 0
+        assert 'ckpt = torch.load("last.pt", map_location="cpu")' in rows["to-cpu"]["code"]
+
+
+def test_a_healthy_resume(tmp_path):
+    result = compare(tmp_path, RESUMING + "    del ckpt" + TRAINING)
+    assert (result["verdict"][:16], codes(result, "warning"), list(trials(result))) == (
+        "No problem found",
+        set(),
+        ["fresh", "as-written"],
+    )
+
+
+def test_two_ranks(tmp_path):
+    body = (
+        "torch.distributed.init_process_group('gloo')\n"
+        + RESUMING
+        + "model = torch.nn.parallel.DistributedDataParallel(model)\nwhile True: step()"
+    )
+    result = compare(tmp_path, body, launcher=torchrun(2))
+    assert (result["recommended"], finding(result, "checkpoint-retained")["holder"]) == ("release", "ckpt")
+
+
+def test_a_memory_limit_that_only_the_fresh_start_fits(tmp_path):
+    result = compare(tmp_path, RESUMING + TRAINING, "--memory-limit", "11.5MiB", status=1)
+    assert [trials(result)[name]["status"] for name in ("fresh", "as-written", "release")] == ["ok", "oom", "ok"]
+    assert (result["recommended"], codes(result, "error")) == ("release", {"out-of-memory"})
+
+
+@pytest.mark.cuda
+def test_a_load_that_itself_runs_out_of_gpu_memory(tmp_path):
+    big = "def save(): torch.save({'model': model.state_dict(), 'optimizer': optimizer.state_dict(), 'x': torch.ones(2**26, device=device)}, 'last.pt')"
+    python(script(tmp_path, f"{big}\nstep(); save()"), cwd=tmp_path, env={"DEVICE": "cuda"})
+    script(tmp_path, RESUMING + "while True: step()")
+    commands = [
+        "--fresh",
+        command("train.py"),
+        "--resume",
+        command("train.py", "resume"),
+        "--strategy",
+        "release,to-cpu",
+    ]
+    result = doctor_json(
+        "compare-resume", *commands, "--memory-limit", "200MiB", cwd=tmp_path, env={"DEVICE": "cuda"}, status=1
+    )
+    assert [trial["status"] for trial in result["trials"]] == ["ok", "oom", "oom", "ok"]
+    assert (result["recommended"], 'map_location="cpu"' in result["fix"]) == ("to-cpu", True)
+
+
+@pytest.mark.parametrize(
+    ("use", "reason"),
+    [
+        ("model[0].bias.data += ckpt['model']['0.bias']", "uses the checkpoint's tensors"),
+        ("model[0].bias.data += torch.is_tensor(ckpt['model']['0.bias'])", "changed the losses"),
+    ],
+)
+def test_a_fix_that_breaks_the_script_has_failed(tmp_path, use, reason):
+    result = compare(tmp_path, f"{RESUMING}    {use}{TRAINING}")
+    assert (trials(result)["release"]["status"], result["recommended"]) == ("failed", None)
+    assert reason in trials(result)["release"]["reason"]
+
+
+def test_a_trainer_that_halves_its_batch_is_not_comparable(tmp_path):
+    body = """
+    del ckpt
+    model.register_forward_pre_hook(lambda _, inputs: torch.empty(2**46) if len(inputs[0]) > 32 else None)
+rows = 64
+while True:
+    try: step(rows)
+    except RuntimeError: rows //= 2
+"""
+    result = compare(tmp_path, RESUMING + body)
+    assert "caught an out-of-memory error" in result["verdict"]
+    assert "64x256 when fresh and 32x256 when resumed" in result["verdict"]
+    assert "not-comparable" in codes(result, "warning")
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        (TRAINING, "never loaded a checkpoint"),
+        (RESUMING, "never took an optimizer step"),
+        ("sys.argv.append('resume')" + RESUMING + TRAINING, "fresh command restores optimizer state at train.py"),
+        ("raise KeyError('typo')", "resume command failed: exit status 1: KeyError: 'typo'"),
+    ],
+)
+def test_commands_that_cannot_be_compared(tmp_path, body, message):
+    done = compare(tmp_path, body, as_json=False)
+    assert (done.returncode, message in done.stderr, "Not guarded" in done.stderr) == (2, True, True)
