@@ -28,7 +28,7 @@ def build(device, batch_size):
     model = torch.nn.Sequential(torch.nn.Linear(1024, 2048, bias=False), torch.nn.Linear(2048, 1024, bias=False)).to(device)
     if fault := os.environ.get("FAULT"):
         model.register_load_state_dict_post_hook(lambda *_: exec(fault))
-    return Workload(model, torch.optim.AdamW(model.parameters()), lambda: model(torch.ones(batch_size or 8, 1024, device=device)).sum())
+    return Workload(model, torch.optim.AdamW(model.parameters()), lambda: model(torch.ones(128 * (batch_size or 1), 1024, device=device)).sum())
 
 def nothing(device, batch_size):
     pass
@@ -79,7 +79,7 @@ def test_every_strategy(workload, device):
 
 
 def test_a_memory_limit_and_the_batch_that_is_lost(workload, device):
-    limit = {"cpu": "90MiB", "cuda": "200MiB"}[device]
+    limit = {"cpu": "98MiB", "cuda": "200MiB"}[device]
     options = [
         "--workload",
         workload,
@@ -90,7 +90,7 @@ def test_a_memory_limit_and_the_batch_that_is_lost(workload, device):
         "--strategy",
         "saved-kept,safe-resume",
     ]
-    done = doctor("compare-resume", "--json", *options, "--find-batch-size", "--batch-size", "1024")
+    done = doctor("compare-resume", "--json", *options, "--find-batch-size", "--batch-size", "8")
     rows = by_name(json.loads(done.stdout))
     assert (
         rows["fresh"]["max_batch_size"] == rows["safe-resume"]["max_batch_size"] > rows["saved-kept"]["max_batch_size"]
@@ -140,7 +140,7 @@ def test_a_checkpoint_that_torch_load_refuses_is_measured_and_never_run(path, mo
         ("os.kill(os.getpid(), 9)", "killed by SIGKILL"),
         ("1 / 0", "ZeroDivisionError at my work.py:8"),
         ("os._exit(0)", "exited before"),
-        ("time.sleep(999)", "no progress for 25 s"),
+        ("time.sleep(999)", "no progress for 20 s"),
     ],
 )
 def test_a_child_that_dies_or_hangs_is_a_failed_row(workload, fault, reason):
@@ -153,7 +153,7 @@ def test_a_child_that_dies_or_hangs_is_a_failed_row(workload, fault, reason):
         "--strategy",
         "cpu-del",
         "--timeout",
-        "25",
+        "20",
         env={"FAULT": fault},
     )
     assert [trial["status"] for trial in result["trials"]] == ["ok", "failed"]

@@ -1,5 +1,7 @@
 """Lining up two runs' steps, and finding where their values first differ."""
 
+from typing import Any
+
 from ..core.finding import finding
 from ..core.recording import Event, Process
 from ..core.results import Diff
@@ -35,7 +37,7 @@ def _offset(a: Process, b: Process, prints_a: dict[int, Event], prints_b: dict[i
         for sign, prints, start in ((1, prints_a, starts[1]), (-1, prints_b, starts[0])):
             if found := [step for step, values in prints.items() if values["weights"] == start]:
                 return sign * found[0]
-    counts = [process.last("setup").get("steps_done_before") for process in (a, b)]
+    counts: list[Any] = [process.last("setup").get("steps_done_before") for process in (a, b)]
     return 0 if None in counts or starts[0] == starts[1] else int(counts[1] - counts[0])
 
 

@@ -105,7 +105,7 @@ def load_peak(process: Process, rank: Rank) -> Iterator[Finding]:
 def foreign_device(process: Process, rank: Rank) -> Iterator[Finding]:
     if not (own := process.last("setup").get("devices")):
         return
-    blamed = set()
+    blamed: set[str] = set()
     for load in checkpoint_loads(process):
         if foreign := {
             device: nbytes for device, nbytes in load["bytes"].items() if device != "cpu" and device not in own

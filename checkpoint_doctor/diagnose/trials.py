@@ -60,8 +60,8 @@ def set_against_fresh(trial: Trial, fresh: Trial, held: dict[str, int]) -> None:
         return
     causes = dict(held)
     above_training, fresh_above = (
-        item.peak_allocated_bytes - (item.training_peak_bytes or 0) for item in (trial, fresh)
-    )  # type: ignore[operator]
+        (item.peak_allocated_bytes or 0) - (item.training_peak_bytes or 0) for item in (trial, fresh)
+    )
     causes["load-peak"] = max(0, above_training - fresh_above)
     rest = extra - sum(causes.values())
     layout = 0 if trial.extra_reserved_bytes is None else trial.extra_reserved_bytes - extra

@@ -1,6 +1,5 @@
 """Reading bytes from a checkpoint's files, and noticing when one changes underneath."""
 
-import io
 import os
 import stat
 import struct
@@ -36,7 +35,7 @@ def opened(source: Source) -> Iterator[IO[bytes]]:
     if source.handle is not None:
         yield source.handle
         return
-    with io.FileIO(source.path) as file:
+    with open(source.path, "rb", buffering=0) as file:
         try:
             yield file
         finally:

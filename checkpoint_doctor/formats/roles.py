@@ -36,7 +36,7 @@ def holds_tensors(node: Any) -> bool:
 def _declared(root: dict[Any, Any], roles: dict[Any, Any]) -> list[Section]:
     sections = []
     for key, node in root.items():
-        role = roles.get(key)
+        role: Any = roles.get(key)
         if role == "optimizer" and (state := optimizer_state(node)):
             sections.append(Section(role, (key,), node, state))
         elif role in ("model", "ema") and not isinstance(node, dict):

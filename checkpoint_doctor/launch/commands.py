@@ -128,12 +128,26 @@ class _Stopper:
         )
         if stopped:
             self.first_stopped = self.first_stopped or now
-            waiting = [pid for pid in training - stopped if psutil.pid_exists(int(pid))]
+            ranks = training | _started_alike(int(min(stopped)))
+            waiting = [pid for pid in ranks - stopped if psutil.pid_exists(int(pid))]
             if not waiting or now - self.first_stopped > _STRAGGLER_SECONDS:
                 return REACHED_STEPS
         if self.timeout is not None and now - self.started > self.timeout:
             return f"it ran past --timeout {self.timeout:g}"
         return None
+
+
+def _started_alike(pid: int) -> set[str]:
+    """A rank's siblings with its command line, numbers aside. They may not have begun to train yet."""
+
+    def shape(process: psutil.Process) -> str:
+        return re.sub(r"\d+", "", " ".join(process.cmdline()))
+
+    try:
+        rank = psutil.Process(pid)
+        return {str(sibling.pid) for sibling in psutil.Process(rank.ppid()).children() if shape(sibling) == shape(rank)}
+    except psutil.Error:
+        return set()
 
 
 def _move_snapshots(folder: str, path: str) -> list[str]:

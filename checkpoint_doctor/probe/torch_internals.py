@@ -4,10 +4,14 @@ import contextlib
 import copy
 import functools
 from collections.abc import Callable, Iterator
+from types import CodeType
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+
+# For what is replaced, or left out of torch's type stubs.
+untyped: Any = torch
 
 
 @contextlib.contextmanager
@@ -22,28 +26,37 @@ def cpu_allocations() -> Iterator[list[int]]:
 
 def redirect_file_access(for_writing: Callable[[Any], Any], for_reading: Callable[[Any], Any]) -> None:
     """Torch's zip writer, its TorchScript writer and its mmap open files in C++, out of reach of Python's guards."""
-    writer: Any = torch.serialization._open_zipfile_writer_file
-    start, load, save_script = writer.__init__, torch.load, torch.jit.RecursiveScriptModule.save
-    writer.__init__ = lambda self, name: start(self, for_writing(name))
+
+    def redirected(method: Any) -> Any:
+        return lambda self, name, *args, **options: method(self, for_writing(name), *args, **options)
+
+    for cls, name in (
+        (torch._C.PyTorchFileWriter, "__init__"),
+        (torch._C.ScriptModule, "save"),
+        (torch._C.ScriptFunction, "save"),
+    ):
+        setattr(cls, name, redirected(getattr(cls, name)))
+    load = torch.load
     torch.load = functools.wraps(load)(lambda f, *args, **options: load(for_reading(f), *args, **options))
-    torch.jit.RecursiveScriptModule.save = lambda self, f, **options: save_script(self, for_writing(f), **options)  # type: ignore[method-assign]
 
 
 def wrap_optimizer_steps(wrap: Callable[[Any], Any]) -> None:
     """Torch passes each optimizer class's `step` through this function when the first instance is made."""
     original = torch.optim.Optimizer.profile_hook_step
-    torch.optim.Optimizer.profile_hook_step = staticmethod(lambda step: wrap(original(step)))  # type: ignore[method-assign]
+    untyped.optim.Optimizer.profile_hook_step = staticmethod(lambda step: wrap(original(step)))
 
 
-def on_first_compile(callback: Callable[[], None]) -> None:
-    """Needs torch._dynamo to be imported."""
-    torch._dynamo.callback.on_compile_start(lambda *_: callback())
+def on_compile(callback: Callable[..., None]) -> None:
+    """Needs torch._dynamo to be imported. Compiling the callback itself would deadlock, so that is turned off."""
+    torch._dynamo.callback.on_compile_start(torch.compiler.disable(callback))
 
 
-def never_compile(*functions: Any) -> None:
-    """These frames run as plain Python. What they call is still compiled."""
-    for function in functions:
-        torch._dynamo.eval_frame.skip_code(function.__code__)
+def never_compile(code: CodeType) -> None:
+    """This code and the functions defined in it run as plain Python. What they call is still compiled."""
+    torch._dynamo.eval_frame.skip_code(code)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            never_compile(constant)
 
 
 def compiled_module_class() -> Any:
@@ -51,7 +64,7 @@ def compiled_module_class() -> Any:
 
 
 def has_context(device: int) -> bool:
-    return bool(torch._C._cuda_hasPrimaryContext(device))
+    return bool(untyped._C._cuda_hasPrimaryContext(device))
 
 
 def when_cuda_starts(callback: Callable[[], None]) -> None:
@@ -122,7 +135,7 @@ class OutputWatcher(TorchDispatchMode):
     """Shows every operator's result to a callback."""
 
     def __init__(self, callback: Callable[[Any], None]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._callback = callback
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -146,7 +159,8 @@ def _saved_names(node_class: type) -> list[tuple[str, str]]:
 
 def saved_tensors(node: Any, hooks_in_use: bool) -> Iterator[Any]:
     """What an autograd node keeps for its backward pass. Unpacking through a hook is left alone: it could recompute."""
-    for raw_name, name in _saved_names(type(node)):
+    node_class: type = type(node)
+    for raw_name, name in _saved_names(node_class):
         try:
             raw = getattr(node, raw_name)
             if not any(

@@ -172,7 +172,7 @@ def _charts(result: Comparison) -> list[Block]:
                 if point[column] is not None and point[0] in ticks
             ]
             for trial in shown
-        }  # type: ignore[call-overload]
+        }
         if any(series.values()):
             charts.append(
                 LineChart(

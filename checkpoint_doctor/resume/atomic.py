@@ -49,7 +49,8 @@ def not_saved(path: str, error: BaseException) -> CheckpointError:
 
 def _write(temporary: str, write: Callable[[IO[bytes]], None]) -> None:
     unnamed = _open_unnamed(os.path.dirname(temporary))
-    with _Recording(temporary, "x") if unnamed is None else _Recording(unnamed, "w") as raw:
+    flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0)
+    with _Recording(os.open(temporary, flags, 0o666) if unnamed is None else unnamed, "w") as raw:
         file = io.BufferedWriter(raw)
         try:
             write(file)

@@ -125,7 +125,7 @@ class _Walk:
         try:
             if node.kind == "quantized":
                 return quantized_from(parts["values"].view(node.shape), parts["quantizer"])
-            arrays = (*parts["indices"], parts["values"], node.shape)
+            arrays: Any = (*parts["indices"], parts["values"], node.shape)
             if parts["layout"] == "sparse_coo":
                 return torch.sparse_coo_tensor(
                     *arrays, check_invariants=True, is_coalesced=parts["coalesced"], device="cpu"

@@ -106,7 +106,7 @@ def _to_plain(value: Any, name: str, for_torch: bool) -> Any:
             return {TAG: "pairs", "value": _to_plain(list(value.items()), name, for_torch)}
         plain = cls({key: _to_plain(item, f"{name}[{key!r}]", for_torch) for key, item in value.items()})
         if hasattr(value, "_metadata"):
-            plain._metadata = _to_plain(value._metadata, f"{name}._metadata", for_torch)
+            vars(plain)["_metadata"] = _to_plain(value._metadata, f"{name}._metadata", for_torch)
         return plain
     kind = _KIND_OF.get(np.generic if isinstance(value, np.generic) else cls)
     try:

@@ -15,7 +15,7 @@ from typing import Any
 import torch.distributed as dist
 
 from ..core.errors import CheckpointError
-from .torch_internals import default_store
+from .torch_internals import default_store, store_under
 
 _WARN_AFTER_SECONDS = 120
 _ONE_RANK_ONLY = "Every rank must make this call. To call it on one rank only, pass collective=False."
@@ -33,7 +33,7 @@ class Ranks:
     def _meeting(self) -> Any:
         # torchrun can keep its store across a restart of the workers.
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        return dist.PrefixStore(f"checkpoint-doctor/{attempt}/{next(_meetings)}", default_store())
+        return store_under(f"checkpoint-doctor/{attempt}/{next(_meetings)}")
 
     @contextmanager
     def all_or_none(self) -> Iterator[None]:

@@ -6,7 +6,7 @@ import inspect
 import sys
 import types
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -57,8 +57,8 @@ def hollow_copy(model: nn.Module) -> nn.Module:
     twins: dict[int, Any] = {id(module): object.__new__(type(module)) for module in model.modules()}
 
     def twin(value: Any) -> Any:
-        if isinstance(value, nn.parameter.UninitializedTensorMixin):
-            return type(value)(device="meta")  # type: ignore[call-arg]
+        if nn.parameter.is_lazy(value):
+            return cast(Any, type(value))(device="meta")
         if isinstance(value, torch.Tensor):
             hollow = torch.empty(value.shape, dtype=torch.float32 if value.is_quantized else value.dtype, device="meta")
             return nn.Parameter(hollow, value.requires_grad) if isinstance(value, nn.Parameter) else hollow
@@ -116,6 +116,10 @@ def local_shard(tensor: Any) -> tuple[torch.Tensor, tuple[int, ...]]:
 
 def default_store() -> Any:
     return torch.distributed.distributed_c10d._get_default_store()
+
+
+def store_under(prefix: str) -> Any:
+    return torch._C._distributed_c10d.PrefixStore(prefix, default_store())
 
 
 def quantized_from(values: torch.Tensor, quantizer: tuple[Any, ...]) -> torch.Tensor:

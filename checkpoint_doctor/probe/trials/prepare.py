@@ -11,6 +11,7 @@ from ...core.errors import UsageError
 from ...core.index import Index, SavedTensor, Section
 from ...core.recording import Writer
 from ...core.tree import storages
+from ...formats.lookup import members
 from ...formats.reader import read_whole_index
 from ...formats.weights_only import refusals
 from ...resume.loader import Loader
@@ -119,8 +120,8 @@ def _from_checkpoint(
         facts["keys"] = {
             f"{role}_key": section.key
             for role, section in sections.items()
-            if section and section.key and len(index.with_role(role)) != 1
-        }  # type: ignore[arg-type]
+            if section and section.key and (section.role != role or index.with_role(section.role) != [section])
+        }
         return content, index.path
     facts["subscripts"] = {role: section and f'["{role}"]' for role, section in sections.items()}
     facts["notes"].append(
@@ -145,7 +146,7 @@ def _is_subscriptable(index: Index, section: Section) -> bool:
     for key in section.path:
         if not isinstance(node, dict | list | tuple) or not isinstance(key, str | int) or not str(key).isprintable():
             return False
-        node = node[key]
+        node = members(node)[key]
     values = section.state.values() if section.role != "optimizer" else ()
     return node is section.node and isinstance(node, dict) and all(isinstance(value, SavedTensor) for value in values)
 

@@ -98,7 +98,8 @@ def _attach(model: nn.Module, key: str, tensor: torch.Tensor) -> None:
 
 
 def _optimizer(saved: dict[str, Any], paired: dict[Any, torch.Tensor], device: torch.device) -> torch.optim.Optimizer:
-    groups, layouts = [], {}
+    groups = []
+    layouts: dict[torch.Tensor, dict[Any, SavedTensor]] = {}
     for group in saved["param_groups"]:
         params = []
         for saved_id in group["params"]:

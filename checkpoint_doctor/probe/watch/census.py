@@ -1,6 +1,7 @@
 """What each of the script's variables holds at the end of a step, and which lines put it there."""
 
 import contextlib
+import ctypes
 import linecache
 import re
 import sys
@@ -18,8 +19,8 @@ from .reach import Slot, holder_of, is_tensor, search
 from .training import Storages
 
 _SHOWN_HOLDERS = 24
-_TRACED_FRAMES = 16
-_MOST_TRACES = 4
+_TRACED_FRAMES = 25
+_TRACED_STEPS_IN_A_ROW, _MOST_TRACED_STEPS = 6, 12
 
 
 @dataclass
@@ -37,7 +38,7 @@ class Census:
         self._sizes: dict[str, tuple[int, int]] = {}
         self._grew: set[str] = set()
         self._traced: set[str] = set()
-        self._traces = 0
+        self._traced_steps = 0
         # While true, Python records where objects are made, and the next step must be counted.
         self.tracing = False
 
@@ -57,7 +58,7 @@ class Census:
             for name, size in sizes.items()
             if name in self._sizes and any(map(int.__gt__, size, self._sizes[name]))
         }
-        for name in self._grew & holdings.keys() if self.tracing else ():
+        for name in growing if self.tracing else ():
             rows[name] |= {"made_at": _made_at(holdings[name].values), "stored_at": _stored_at(holdings[name].slot)}
         self._trace(growing)
         self._sizes = sizes
@@ -107,19 +108,35 @@ class Census:
         }
 
     def _trace(self, growing: set[str]) -> None:
-        """tracemalloc slows Python down, so it runs for one step, and only when something new has begun to grow."""
+        """tracemalloc slows Python down, so it runs only until each growing holder has been seen to grow."""
         self._grew |= growing
         if self.tracing:
+            self._traced |= growing
+            self._traced_steps += 1
+        wanted = bool(self._grew - self._traced) and self._traced_steps < _MOST_TRACED_STEPS
+        if self.tracing and (not wanted or self._traced_steps % _TRACED_STEPS_IN_A_ROW == 0):
             tracemalloc.stop()
             self.tracing = False
             self._traced |= self._grew
-        elif growing - self._traced and self._traces < _MOST_TRACES and not tracemalloc.is_tracing():
+        elif wanted and not tracemalloc.is_tracing():
             tracemalloc.start(_TRACED_FRAMES)
-            self.tracing, self._traces = True, self._traces + 1
+            self.tracing = True
+
+
+def _traceback_of(value: Any) -> tracemalloc.Traceback | None:
+    trace = tracemalloc.get_object_traceback(value)
+    if trace is None and sys.version_info[:2] == (3, 11):
+        # Python 3.11 looks in the wrong place for an object that has a __dict__: its block starts four words earlier.
+        look_up = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_uint, ctypes.c_size_t)(
+            ("_PyTraceMalloc_GetTraceback", ctypes.pythonapi)
+        )
+        found = look_up(0, id(value) - 4 * ctypes.sizeof(ctypes.c_void_p))
+        return tracemalloc.Traceback(found) if found else None
+    return trace
 
 
 def _made_at(values: list[Any]) -> str | None:
-    traces = filter(None, map(tracemalloc.get_object_traceback, values))
+    traces = filter(None, map(_traceback_of, values))
     places = Counter(first_users((frame.filename, frame.lineno) for frame in reversed(trace)) for trace in traces)
     return next((label(*place) for place, _ in places.most_common() if place), None)
 

@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import functools
+import inspect
 import os
 import sys
 import threading
@@ -16,6 +17,8 @@ from ...core.probe_plan import ProbePlan
 from .. import torch_internals as internals
 from . import load_hooks
 from .changes import Changes
+from .memory import Ledger
+from .sampling import Sampling
 from .session import Session
 
 AfterImport = Callable[[str, Callable[[Any], None]], None]
@@ -114,7 +117,8 @@ class _Update:
         probe.call(probe.session.before_step, self.optimizer)
         # A dispatch mode would leave a compiled step uncompiled.
         if phases.counts_storages and not probe.compiling and not probe.broken:
-            self.watcher = internals.OutputWatcher(phases.ledger.add).__enter__()
+            self.watcher = internals.OutputWatcher(phases.ledger.add)
+            self.watcher.__enter__()
 
     def end(self) -> None:
         if self.watcher is not None:
@@ -165,24 +169,33 @@ def _stay_out_of_compiled_code(probe: Probe, module_call: Any) -> None:
     """Dynamo would trace our wrapper into every module. So once it compiles, only compiled modules are wrapped."""
     compiled = internals.compiled_module_class()
 
-    def step_aside() -> None:
+    def step_aside(*_: Any) -> None:
         if not probe.compiling:
             probe.compiling, probe.counts_outputs = True, False
-            torch.nn.Module.__call__ = module_call
+            internals.untyped.nn.Module.__call__ = module_call
             compiled.__call__ = _module_call(probe, compiled.__call__)
 
-    wrappers = [wrap(probe, print) for wrap in (_module_call, _backward, _step)]
-    internals.never_compile(*wrappers, _Update.__init__, _Update.around, _Update(probe, None).around(print))
+    ours = [
+        _module_call,
+        _backward,
+        _step,
+        _note_calls,
+        Sampling.follow_backward,
+        *vars(_Update).values(),
+        *vars(Ledger).values(),
+    ]
+    for function in filter(inspect.isfunction, ours):
+        internals.never_compile(function.__code__)
     for owner, name in ((Probe, "call"), (_Update, "begin"), (_Update, "end")):
         setattr(owner, name, torch.compiler.disable(getattr(owner, name)))
-    internals.on_first_compile(step_aside)
+    internals.on_compile(step_aside)
 
 
 def _note_calls(probe: Probe) -> None:
     def clipping(original: Any, kind: str) -> Any:
         @functools.wraps(original)
         def clip(*args: Any, **kwargs: Any) -> Any:
-            if probe.session.steps == 0:
+            if not torch.compiler.is_compiling() and probe.session.steps == 0:
                 limit = args[1] if len(args) > 1 else kwargs.get("max_norm", kwargs.get("clip_value"))
                 probe.session.settings["gradient clipping"] = f"{kind} {limit}"
             return original(*args, **kwargs)
@@ -206,13 +219,13 @@ def _note_calls(probe: Probe) -> None:
 
     torch.cuda.empty_cache = torch.cuda.memory.empty_cache = timed_empty_cache
     if not internals.shows_unpack_hooks():
-        torch.autograd.graph.saved_tensors_hooks.__enter__ = entered  # type: ignore[method-assign,assignment]
+        internals.untyped.autograd.graph.saved_tensors_hooks.__enter__ = entered
 
 
 def install(plan: ProbePlan, after_import: AfterImport) -> None:
     probe = Probe(plan)
     module_call = torch.nn.Module.__call__
-    torch.nn.Module.__call__ = _module_call(probe, module_call)
+    internals.untyped.nn.Module.__call__ = _module_call(probe, module_call)
     torch.autograd.backward = _backward(probe, torch.autograd.backward)
     internals.wrap_optimizer_steps(functools.partial(_step, probe))
     _note_calls(probe)

@@ -17,6 +17,10 @@ class _Nesting:
     def __init__(self, probe: "Probe") -> None:
         self.probe, self.depth = probe, 0
 
+    def begin_load(self) -> tuple[Any, Any]:
+        """The load and its place. None for one that is not recorded."""
+        return (None if self.depth else self.probe.call(self.probe.session.loading.begin)) or (None, None)
+
     def run(self, original: Any, *args: Any, **kwargs: Any) -> tuple[Any, float]:
         self.depth += 1
         started = time.perf_counter()
@@ -35,7 +39,7 @@ def _reader(nesting: _Nesting, original: Any, kind: str, path_name: str, place_n
 
     @functools.wraps(original)
     def read(*args: Any, **kwargs: Any) -> Any:
-        load, place = (None if nesting.depth else probe.call(probe.session.loading.begin)) or (None, None)
+        load, place = nesting.begin_load()
         if load is None:
             return original(*args, **kwargs)
         if probe.changes.loads_to_cpu(load.location):
@@ -72,10 +76,7 @@ def _safe_open_class(nesting: _Nesting, original: Any) -> type:
                 filename,
                 time.perf_counter(),
             )
-            self._load, self._place = (None if nesting.depth else probe.call(probe.session.loading.begin)) or (
-                None,
-                None,
-            )
+            self._load, self._place = nesting.begin_load()
 
         def __enter__(self) -> Any:
             self._file.__enter__()
@@ -131,7 +132,7 @@ def _safe_resume(nesting: _Nesting, original: Callable[..., Any]) -> Any:
 
     @functools.wraps(original)
     def safe_resume(path: Any, *args: Any, **kwargs: Any) -> Any:
-        load, place = probe.call(probe.session.loading.begin) or (None, None)
+        load, place = nesting.begin_load()
         result, seconds = nesting.run(original, path, *args, **kwargs)
         if load is not None:
             load.is_checkpoint = bool(result.restored)

@@ -159,7 +159,7 @@ def _is_flat(items: Iterable[Any]) -> bool:
 
 def members(value: Any) -> Iterator[tuple[Any, str, Any, Any]]:
     """(key, kind, value, table) for each reference that a value holds."""
-    cls = type(value)
+    cls: type = type(value)
     layout = _layout(cls)
     if layout is None:
         return

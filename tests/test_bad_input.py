@@ -1,0 +1,154 @@
+"""What is no checkpoint gets one clear line, and what is hostile costs little."""
+
+import gzip
+import io
+import json
+import os
+import pickle
+import random
+import tarfile
+import zipfile
+
+import numpy as np
+import pytest
+import torch
+from support import doctor
+
+from checkpoint_doctor import CheckpointError, inspect_checkpoint, safe_resume
+from checkpoint_doctor.formats import limits
+from fuzz import fuzz_reader
+
+
+def written_by(write):
+    buffer = io.BytesIO()
+    write(buffer)
+    return buffer.getvalue()
+
+
+def tar(file):
+    with tarfile.open(fileobj=file, mode="w") as archive:
+        archive.addfile(tarfile.TarInfo("model.pt"))
+
+
+def zipped(name, data):
+    def write(file):
+        with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
+            archive.writestr(name, data)
+
+    return written_by(write)
+
+
+NOT_CHECKPOINTS = {
+    "it is empty": b"",
+    "git lfs pull": b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\n",
+    "web page": b"\n<!DOCTYPE html><html>Sign in</html>",
+    "gzip archive": gzip.compress(b"x"),
+    "tar archive": written_by(tar),
+    "HDF5": b"\x89HDF\r\n\x1a\n" + bytes(99),
+    "GGUF": b"GGUF\3\0\0\0",
+    "ONNX": b"\x08\x07\x12\x07pytorch",
+    "NumPy .npz": written_by(lambda file: np.savez(file, a=np.ones(1))),
+    "it holds last.pt": zipped("last.pt", b"x"),
+    "plain pickle": pickle.dumps({"a": 1}),
+    "no weight_map": b'{"architectures": []}',
+    "zeros only": bytes(4096),
+    "format is unknown": bytes(range(1, 256)),
+}
+
+
+@pytest.mark.parametrize("cause", NOT_CHECKPOINTS)
+def test_one_line_names_the_cause(path, cause):
+    path.write_bytes(NOT_CHECKPOINTS[cause])
+    done = doctor("inspect", "--json", path)
+    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
+    assert cause in done.stderr
+
+
+def test_paths_that_are_no_files(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    (tmp_path / "link").symlink_to("gone")
+    for name, cause in {
+        "missing": "no such file",
+        "pipe": "not a regular file",
+        "link": "is gone",
+        ".": "no checkpoint in it",
+    }.items():
+        with pytest.raises(CheckpointError, match=cause):
+            inspect_checkpoint(tmp_path / name)
+
+
+@pytest.mark.parametrize("shard", ["../outside.pt", "sub/../../outside.pt", "{outside}", "..\\outside.pt"])
+def test_a_shard_index_cannot_leave_its_folder(tmp_path, shard):
+    torch.save({"a": torch.ones(1)}, tmp_path / "outside.pt")
+    (tmp_path / "model" / "sub").mkdir(parents=True)
+    weight_map = {"a": shard.format(outside=tmp_path / "outside.pt")}
+    (tmp_path / "model" / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
+    with pytest.raises(CheckpointError, match="outside its folder"):
+        inspect_checkpoint(tmp_path / "model")
+
+
+HOSTILE = {
+    "nest more than": b"]" * 100_000 + b"a" * 99_999,
+    "parts in one dict key": b"})" + b"\x85" * 100_000 + b"Ns",
+    "in one dict key": b"})" + b"2\x86" * 200 + b"Ns",
+    "objects": b"]" * 60_000,
+    "pickle instructions": b"N0" * 600_000,
+    "copied values": b"c__builtin__\nset\nq\0](" + b"N" * 50_000 + b"e\x85q\1" + b"h\0h\1R" * 1000,
+    "bytes of index": b"N" * 2**21,
+}
+
+
+@pytest.mark.parametrize("limit", HOSTILE)
+def test_past_a_limit(path, monkeypatch, limit):
+    monkeypatch.setattr(limits, "INSTRUCTIONS", 10**6)
+    monkeypatch.setattr(limits, "INDEX_BYTES", 2**21)
+    monkeypatch.setattr(limits, "CONTAINERS", 50_000 if limit == "objects" else 10**6)
+    path.write_bytes(zipped("a/data.pkl", b"\x80\x02" + HOSTILE[limit] + b"."))
+    with pytest.raises(CheckpointError, match=f"{limit}.*past the reader's limit"):
+        inspect_checkpoint(path)
+
+
+def test_too_many_tensors(path, monkeypatch):
+    monkeypatch.setattr(limits, "TENSORS", 50)
+    torch.save([torch.ones(1) for _ in range(51)], path)
+    with pytest.raises(CheckpointError, match="more than 50 tensors"):
+        inspect_checkpoint(path)
+
+
+def test_a_huge_memo_index_allocates_nothing(path):
+    path.write_bytes(zipped("a/data.pkl", b"\x80\x02Nr\xff\xff\xff\xff."))
+    assert inspect_checkpoint(path).tensor_count == 0
+
+
+def test_cycles_and_a_billion_shared_references(path):
+    shared = {"leaf": [torch.ones(1)]}
+    for _ in range(60):
+        shared = {"a": shared, "b": shared}
+    cycle = {"shared": shared}
+    cycle["self"] = [cycle]
+    torch.save(cycle, path)
+    assert inspect_checkpoint(path, tensors=True, verify=True).storage_bytes == 4
+    extras = safe_resume(path).extras
+    assert extras["shared"]["a"] is extras["shared"]["b"]
+
+
+def test_a_module_that_shares_its_children_exponentially(path, monkeypatch):
+    monkeypatch.setattr(limits, "TENSORS", 1000)
+    module = torch.nn.Linear(1, 1)
+    for _ in range(40):
+        module = torch.nn.Sequential(module, module)
+    torch.save(module, path)
+    with pytest.raises(CheckpointError, match="limit"):
+        inspect_checkpoint(path)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_mutated_files_never_crash_the_reader(tmp_path):
+    generator, outcomes = random.Random(0), set()
+    for seed in fuzz_reader.seeds():
+        for _ in range(60):
+            data = bytearray(seed)
+            for _ in range(generator.randint(1, 3)):
+                data[generator.randrange(1, len(data))] = generator.randrange(256)
+            outcomes.add(fuzz_reader.check(bytes(data), tmp_path))
+    assert outcomes == {True, False}

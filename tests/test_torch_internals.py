@@ -1,0 +1,84 @@
+"""Each private part of torch that we lean on, checked directly, so that a change in torch points at its cause."""
+
+import copy
+import sys
+import weakref
+
+import pytest
+import torch
+from support import SCRIPTS, python
+from torch import nn
+
+from checkpoint_doctor.probe import torch_internals as probing
+from checkpoint_doctor.probe.tensors import storages_of
+from checkpoint_doctor.resume import torch_internals as restoring
+
+
+def test_load_hooks_are_seen():
+    module = nn.BatchNorm1d(2)
+    assert not (restoring.may_read_values(module) or restoring.may_excuse_keys(module))
+    module._register_load_state_dict_pre_hook(lambda *_: None)
+    module.register_load_state_dict_post_hook(lambda *_: None)
+    assert restoring.may_read_values(module) and restoring.may_excuse_keys(module)
+    assert [restoring.fills_in_batch_count(module, {"version": version}) for version in (1, 2)] == [True, False]
+
+
+def test_a_hollow_copy_runs_hooks_on_itself():
+    model, seen = nn.Sequential(nn.Linear(2, 2)), []
+    model[0]._register_load_state_dict_pre_hook(lambda module, *_: seen.append(module), with_module=True)
+    hollow = restoring.hollow_copy(model)
+    hollow.load_state_dict(hollow.state_dict())
+    assert (seen, hollow[0].weight.is_meta, model[0].weight.is_meta) == ([hollow[0]], True, False)
+
+
+def test_optimizer_hooks_and_the_frame_of_state_dict():
+    optimizer, answers = torch.optim.Adam(nn.Linear(1, 1).parameters()), []
+    assert restoring.takes_load_hooks(optimizer) and restoring.takes_load_hooks(copy.deepcopy(optimizer))
+    assert not restoring.has_load_pre_hooks(optimizer)
+    optimizer.register_load_state_dict_pre_hook(lambda *_: None)
+    assert restoring.has_load_pre_hooks(optimizer)
+
+    class State(dict):
+        def items(self):
+            answers.append(restoring.is_state_dict_frame(sys._getframe(1)))
+            return []
+
+    optimizer.state = State()
+    optimizer.state_dict()
+    optimizer.state.items()
+    assert answers == [True, False]
+
+
+def test_cpu_allocations():
+    with probing.cpu_allocations() as changes:
+        torch.empty(1000, dtype=torch.uint8)
+    assert changes == [1000, -1000]
+
+
+def test_a_storage_has_one_python_object_for_as_long_as_it_lives():
+    tensor = torch.ones(4)
+    watched, view = weakref.ref(next(storages_of(tensor))), tensor[1:]
+    del tensor
+    assert watched() is next(storages_of(view))
+    del view
+    assert watched() is None
+
+
+def test_saved_tensors_are_found_and_never_unpacked_through_a_hook():
+    weight = torch.ones(3, requires_grad=True)
+    result = weight.exp()
+    assert [tensor.data_ptr() for tensor in probing.saved_tensors(result.grad_fn, False)] == [result.data_ptr()]
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor, pytest.fail):
+        packed = weight.exp()
+    assert list(probing.saved_tensors(packed.grad_fn, hooks_in_use=not probing.shows_unpack_hooks())) == []
+
+
+def test_the_output_watcher_sees_results():
+    seen = []
+    with probing.OutputWatcher(seen.append):
+        result = torch.ones(1)
+    assert seen[0].data_ptr() == result.data_ptr()
+
+
+def test_the_parts_that_patch_torch_for_good(tmp_path):
+    assert python(SCRIPTS / "patched_torch.py", cwd=tmp_path).stdout == "ok\n"
