@@ -3,6 +3,7 @@
 python benchmarks/inspect_speed.py
 """
 
+import compileall
 import os
 import statistics
 import subprocess
@@ -12,6 +13,8 @@ import time
 from pathlib import Path
 
 from tabulate import tabulate
+
+import checkpoint_doctor
 
 WRITE_GPT = """
 import sys, torch
@@ -44,6 +47,8 @@ def measure(command: list[str]) -> tuple[float, float]:
 
 
 def main() -> None:
+    # As pip does on install. A checkout may have no bytecode yet.
+    compileall.compile_dir(Path(checkpoint_doctor.__file__).parent, quiet=1)
     rows = []
     with tempfile.TemporaryDirectory() as scratch:
         path = str(Path(scratch, "last.pt"))

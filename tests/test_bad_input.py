@@ -1,5 +1,6 @@
 """What is no checkpoint gets one clear line, and what is hostile costs little."""
 
+import copy
 import gzip
 import io
 import json
@@ -12,9 +13,11 @@ import zipfile
 import numpy as np
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from support import doctor
 
-from checkpoint_doctor import CheckpointError, inspect_checkpoint, safe_resume
+from checkpoint_doctor import CheckpointError, inspect_checkpoint, safe_resume, save_checkpoint
 from checkpoint_doctor.formats import limits
 from fuzz import fuzz_reader
 
@@ -152,3 +155,86 @@ def test_mutated_files_never_crash_the_reader(tmp_path):
                 data[generator.randrange(1, len(data))] = generator.randrange(256)
             outcomes.add(fuzz_reader.check(bytes(data), tmp_path))
     assert outcomes == {True, False}
+
+
+class Pickled:
+    pass
+
+
+def pickled(fields):
+    instance = Pickled()
+    vars(instance).update({str(key): value for key, value in fields.items()})
+    return instance
+
+
+MEANINGFUL_KEYS = (
+    "state param_groups params param_names lr betas eps amsgrad decoupled_weight_decay step exp_avg epoch weight bias model "
+    "optimizer ema rng _modules _parameters _buffers last_epoch base_lrs scale growth_factor zero_stage base_optimizer_state "
+    "shadow_params checkpoint_doctor format_version sections parameter_names per_rank __checkpoint_doctor__ value"
+)
+KEYS = st.sampled_from([*MEANINGFUL_KEYS.split(), 0, 1, None, (1,)])
+ODD_VALUES = st.recursive(
+    st.sampled_from(
+        [
+            None,
+            0,
+            1,
+            -1,
+            True,
+            2**200,
+            float("nan"),
+            "model",
+            "optimizer",
+            "set",
+            b"",
+            (),
+            torch.ones(1),
+            torch.ones(2, 2),
+            torch.tensor(1.0),
+        ]
+    ),
+    lambda inner: (
+        st.lists(inner, max_size=3)
+        | st.dictionaries(KEYS, inner, max_size=4)
+        | st.dictionaries(KEYS, inner, max_size=3).map(pickled)
+    ),
+    max_leaves=6,
+)
+
+
+def slots(node):
+    for key in list(node) if isinstance(node, dict) else range(len(node)) if isinstance(node, list) else ():
+        yield node, key
+        yield from slots(node[key])
+
+
+@pytest.mark.filterwarnings("ignore")
+@settings(max_examples=200)
+@given(
+    changes=st.lists(st.tuples(st.integers(0, 10**6), st.none() | KEYS, ODD_VALUES), min_size=1, max_size=3),
+    own=st.booleans(),
+)
+def test_odd_values_in_the_right_places_raise_only_our_errors(path, changes, own):
+    def build():
+        model = torch.nn.Linear(2, 2)
+        optimizer = torch.optim.Adam(model.parameters())
+        model(torch.ones(2)).sum().backward()
+        optimizer.step()
+        return {"model": model, "optimizer": optimizer, "scheduler": torch.optim.lr_scheduler.StepLR(optimizer, 1)}
+
+    save_checkpoint(path, **build(), extras={"tags": {1}})
+    content = torch.load(path, weights_only=True)
+    if not own:
+        del content["checkpoint_doctor"], content["rng"][0]["numpy"]
+    for number, key, value in changes:
+        places = list(slots(content))
+        container, old_key = places[number % len(places)]
+        container[key if key and isinstance(container, dict) else old_key] = copy.deepcopy(value)
+    torch.save(content, path)
+    fuzz_reader.check(b"\0" + path.read_bytes(), path.parent)
+    objects = build()
+    before = copy.deepcopy(objects["model"])
+    try:
+        safe_resume(path, **objects, placement="late")
+    except CheckpointError as error:
+        assert "overwritten" in str(error) or torch.equal(before.weight, objects["model"].weight)

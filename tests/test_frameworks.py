@@ -10,7 +10,6 @@ import lightning_resume
 import pytest
 import torch
 import trainer_resume
-from omegaconf import OmegaConf
 from support import FIXTURES, assert_same, codes, command, doctor_json, train, trained, untrained
 from transformers import GPT2Config, GPT2LMHeadModel
 
@@ -63,7 +62,9 @@ def test_a_lightning_hook_that_reads_the_checkpoint_gets_all_of_it(path):
 
 def test_hyperparameters_that_torch_load_refuses(path):
     trainer = lightning_resume.main(["--steps", "3"])
-    trainer.lightning_module.hparams.update(config=OmegaConf.create({"a": [1]}), args=argparse.Namespace(out=Path("x")))
+    trainer.lightning_module.hparams.update(
+        config=pytest.importorskip("omegaconf").OmegaConf.create({"a": [1]}), args=argparse.Namespace(out=Path("x"))
+    )
     trainer.save_checkpoint(path)
     assert "needs-unpickling" in codes(inspect_checkpoint(path))
     assert safe_resume(path).extras["hyper_parameters"]["args"].out == Path("x")

@@ -177,7 +177,7 @@ class CommandComparison:
             trial, process = measured.trial, measured.process(rank)
             trials[remedy.name] = trial
             informed = process if len(process.all("state-load")) > len(informed.all("state-load")) else informed
-            trial.code = diagnosis.edit_for(remedy, informed)
+            trial.code = diagnosis.edit_for(remedy, informed, written.process(rank))
             if trial.status == "ok" and expected:
                 gap = diagnosis.loss_gap(expected, diagnosis.losses(process))
                 if gap and noise is None:

@@ -4,12 +4,8 @@ from typing import Annotated
 
 import typer
 
+from .options import FailLevel, FailOn, HtmlFile, JsonFlag, MarkdownFile
 from .output import (
-    FailLevel,
-    FailOn,
-    HtmlFile,
-    JsonFlag,
-    MarkdownFile,
     Output,
     announce_guards,
     checked_outputs,

@@ -4,7 +4,8 @@ from typing import Annotated
 
 import typer
 
-from .output import FailLevel, FailOn, HtmlFile, JsonFlag, MarkdownFile, Output, checked_outputs
+from .options import FailLevel, FailOn, HtmlFile, JsonFlag, MarkdownFile
+from .output import Output, checked_outputs
 
 
 def diff(
@@ -26,6 +27,6 @@ def diff(
     from ..api import watch as api
     from ..report.diff import diff_document
 
-    output = Output(as_json, checked_outputs({"--html": html, "--markdown": markdown}, [a, b]), fail_on)
+    output = Output(as_json, checked_outputs({"--html": html, "--markdown": markdown}, [a, b]), fail_on.value)
     result = api.diff(a, b)
     return output.emit(result, lambda: diff_document(result))

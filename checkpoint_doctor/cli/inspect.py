@@ -4,7 +4,9 @@ from typing import Annotated
 
 import typer
 
-from .output import FailLevel, FailOn, HtmlFile, JsonFlag, MarkdownFile, Output, checked_outputs, progress_bar
+from .options import FailLevel, FailOn, HtmlFile, JsonFlag, MarkdownFile
+from .output import Output, checked_outputs
+from .quick_inspect import run_inspect
 
 
 def inspect(
@@ -30,12 +32,5 @@ def inspect(
       ckpt-doctor inspect out/checkpoint-500 --verify
       ckpt-doctor inspect last.pt --tensors --filter '*.exp_avg'
     """
-    from ..api.inspect import inspect_checkpoint
-    from ..report.inspection import inspection_document
-
-    output = Output(as_json, checked_outputs({"--html": html, "--markdown": markdown}, [path]), fail_on)
-    with progress_bar(verify) as progress:
-        result = inspect_checkpoint(
-            path, verify=verify, tensors=tensors if pattern is None else pattern, progress=progress
-        )
-    return output.emit(result, lambda: inspection_document(result))
+    files = checked_outputs({"--html": html, "--markdown": markdown}, [path])
+    return run_inspect(path, Output(as_json, files, fail_on.value), verify, tensors if pattern is None else pattern)

@@ -1,64 +1,15 @@
 """The ckpt-doctor command. Errors are caught once, here."""
 
 import io
+import os
 import signal
 import sys
-from typing import Annotated, Any, NoReturn
+from typing import Any, NoReturn
 
-import typer
-
-from .. import __version__
 from ..core.errors import CheckpointError
-from .compare_resume import compare_resume
-from .diff import diff
-from .inspect import inspect
-from .report import report
-from .watch import watch
+from .quick_inspect import run_if_plain
 
 _BAD_INPUT = 2
-
-
-def _exit_with(status: int, **_: Any) -> NoReturn:
-    sys.stdout.flush()
-    raise typer.Exit(status)
-
-
-app = typer.Typer(
-    add_completion=False,
-    no_args_is_help=True,
-    rich_markup_mode=None,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-app.command(short_help="Say what a checkpoint holds and what resuming will cost.")(inspect)
-app.command(short_help="Measure each way of resuming against a fresh start.")(compare_resume)
-app.command(
-    short_help="Say where a training command's memory goes.", context_settings={"allow_interspersed_args": False}
-)(watch)
-app.command(short_help="Read a recording again.")(report)
-app.command(short_help="Say why two recorded runs differ.")(diff)
-
-
-def _print_version(asked: bool) -> None:
-    if asked:
-        print(f"ckpt-doctor {__version__}")
-        raise typer.Exit
-
-
-@app.callback(result_callback=_exit_with)
-def _root(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
-    ] = False,
-) -> None:
-    """Find and remove the extra GPU memory that resuming a PyTorch checkpoint costs.
-
-    \b
-    Examples:
-      ckpt-doctor inspect last.pt
-      ckpt-doctor compare-resume
-      ckpt-doctor watch --steps 20 -- python train.py --resume last.pt
-    """
 
 
 def _terminated(number: int, _: Any) -> NoReturn:
@@ -74,7 +25,18 @@ def main() -> None:
         if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) == signal.SIG_DFL:
             signal.signal(getattr(signal, name), _terminated)
     try:
-        app(prog_name="ckpt-doctor")
+        if (status := run_if_plain(sys.argv[1:])) is None:
+            from .app import app
+
+            app(prog_name="ckpt-doctor")
+        sys.stdout.flush()
+        sys.exit(status)
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+    except BrokenPipeError:
+        # The reader, such as `head`, has had enough. Python would complain again when it flushes on exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(1)
     except CheckpointError as error:
         from ..report.document import visible
 

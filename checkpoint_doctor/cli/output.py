@@ -1,4 +1,4 @@
-"""The options that every command shares, and writing its result."""
+"""Writing a command's result, and its progress."""
 
 import contextlib
 import json
@@ -8,10 +8,7 @@ import sys
 import textwrap
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from enum import Enum
-from typing import TYPE_CHECKING, Annotated, Any
-
-import typer
+from typing import TYPE_CHECKING, Any
 
 from ..core.errors import UsageError
 
@@ -19,18 +16,6 @@ if TYPE_CHECKING:
     from ..core.results import Result
     from ..report.document import Document
 
-
-class FailOn(str, Enum):
-    warning = "warning"
-    error = "error"
-
-
-JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON document, and nothing else, on stdout.")]
-HtmlFile = Annotated[
-    str | None, typer.Option("--html", metavar="FILE", help="Also write a self-contained HTML report.")
-]
-MarkdownFile = Annotated[str | None, typer.Option("--markdown", metavar="FILE", help="Also write a Markdown report.")]
-FailLevel = Annotated[FailOn, typer.Option("--fail-on", help="Exit with 1 on a finding of this severity or above.")]
 
 _MAX_WIDTH = 100
 # How each kind of file that we write begins. Only such a file is ever replaced.
@@ -75,7 +60,7 @@ def _is_ours(flag: str, path: str) -> bool:
 class Output:
     as_json: bool
     files: dict[str, str]
-    fail_on: FailOn
+    fail_on: str
 
     def emit(self, result: "Result", document: "Callable[[], Document]") -> int:
         """Print and write the result, and give the exit status."""
@@ -88,7 +73,7 @@ class Output:
         for flag, path in self.files.items():
             if flag in ("--html", "--markdown"):
                 _write(flag, path, document())
-        return int(any(SEVERITY_ORDER[item.severity] >= SEVERITY_ORDER[self.fail_on.value] for item in result.findings))
+        return int(any(SEVERITY_ORDER[item.severity] >= SEVERITY_ORDER[self.fail_on] for item in result.findings))
 
 
 def _finite(value: Any) -> Any:

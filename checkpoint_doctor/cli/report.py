@@ -4,7 +4,8 @@ from typing import Annotated
 
 import typer
 
-from .output import FailLevel, FailOn, HtmlFile, JsonFlag, MarkdownFile, Output, checked_outputs
+from .options import FailLevel, FailOn, HtmlFile, JsonFlag, MarkdownFile
+from .output import Output, checked_outputs
 
 
 def report(
@@ -24,6 +25,6 @@ def report(
     from ..api import watch as api
     from ..report.run import run_document
 
-    output = Output(as_json, checked_outputs({"--html": html, "--markdown": markdown}, [recording]), fail_on)
+    output = Output(as_json, checked_outputs({"--html": html, "--markdown": markdown}, [recording]), fail_on.value)
     result = api.report(recording)
     return output.emit(result, lambda: run_document(result))

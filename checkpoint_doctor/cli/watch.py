@@ -5,7 +5,8 @@ from typing import Annotated
 
 import typer
 
-from .output import FailLevel, FailOn, HtmlFile, JsonFlag, MarkdownFile, Output, announce_guards, checked_outputs
+from .options import FailLevel, FailOn, HtmlFile, JsonFlag, MarkdownFile
+from .output import Output, announce_guards, checked_outputs
 
 _TIMED_OUT = 124
 
@@ -68,5 +69,5 @@ def watch(
     )
     if not as_json:
         print()
-    status = Output(as_json, files, fail_on).emit(result, lambda: run_document(result))
+    status = Output(as_json, files, fail_on.value).emit(result, lambda: run_document(result))
     return result.exit_status or (_TIMED_OUT if "timeout" in (result.stopped_because or "") else status)

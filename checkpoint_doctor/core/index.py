@@ -7,6 +7,7 @@ so nodes compare by identity and have no recursive repr.
 from __future__ import annotations
 
 import math
+import operator
 from dataclasses import dataclass, field
 from typing import IO, Any, Literal
 
@@ -77,7 +78,7 @@ class DenseTensor(SavedTensor):
         """From its first byte in the storage to its last."""
         if 0 in self.shape:
             return 0
-        last = sum((size - 1) * step for size, step in zip(self.shape, self.stride, strict=True))
+        last = sum(map(operator.mul, self.shape, self.stride)) - sum(self.stride)
         return (last + 1) * ITEM_BYTES[self.dtype]
 
 
@@ -160,8 +161,7 @@ class Index:
 
     def parameter_names(self, optimizer: Section) -> list[Any]:
         """A list of names for each of an optimizer's groups, where save_checkpoint knew them."""
-        names = self.recorded("parameter_names", optimizer)
-        return names if names and len(names) == len(optimizer.state.get("param_groups", ())) else []
+        return self.recorded("parameter_names", optimizer)
 
 
 def key_text(key: Any) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import Any
 
 # State that is one number a parameter, and never has the parameter's dtype.
 COUNTER_KEYS = frozenset({"step", "mu_product", "eta", "mu"})
@@ -62,3 +63,11 @@ def saved_kind(settings: Collection[str], state_keys: Collection[str]) -> Optimi
                 return KINDS["RAdam"] if state_keys else None
         return kind if state_keys or kind.name != "Adam" or "amsgrad" in settings else None
     return None
+
+
+def saved_names(group: dict[str, Any], number: int, recorded: list[Any]) -> list[Any]:
+    """A saved group's parameter names: its own, those that save_checkpoint recorded, or failing both its ids."""
+    for names in (group.get("param_names"), *recorded[number : number + 1]):
+        if isinstance(names, list | tuple) and len(names) == len(group["params"]):
+            return list(names)
+    return list(group["params"])

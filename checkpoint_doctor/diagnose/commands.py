@@ -153,15 +153,16 @@ def _recommend(result: Comparison, fresh: Trial, written: Trial, tried: list[Tri
     result.recommended, result.fix, result.tied = best.strategy, best.code, [trial.strategy for trial in closing[1:]]
 
 
-def edit_for(remedy: remedies.Remedy, resumed: Process) -> str:
-    """The change to make, at the user's own lines."""
+def edit_for(remedy: remedies.Remedy, resumed: Process, written: Process) -> str:
+    """The change to make, at the user's own lines. `resumed` is a changed run where the `written` one died early."""
+    already_on_cpu = {load["location"] for load in checkpoint_loads(written) if set(load["bytes"]) <= {"cpu"}}
     loads, uses = checkpoint_loads(resumed), resumed.all("state-load")
     if remedies.LATE in remedy.changes:
         places = listing(dict.fromkeys(event["location"] for event in [*loads, *uses]), 8)
         return f"# replace the loading at {places} with:\nfrom checkpoint_doctor import safe_resume\n{_safe_resume_call(loads, uses)}"
     lines = [f"# run with {remedies.EXPANDABLE_SETTING}"] * (remedies.EXPANDABLE in remedy.changes)
     for load in loads if remedies.TO_CPU in remedy.changes else ():
-        if set(load["bytes"]) - {"cpu"}:
+        if load["location"] not in already_on_cpu:
             lines += [f"# at {load['location']}, load to the CPU:", _loading_to_cpu(load)]
     for kept in retentions(resumed) if remedies.RELEASE in remedy.changes else ():
         if kept.release_code:

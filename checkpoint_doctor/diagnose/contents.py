@@ -48,7 +48,7 @@ def named_tensors(index: Index) -> list[tuple[KeyPath, SavedTensor]]:
     names = {
         tensor: (*section.path, key)
         for section in index.sections
-        if is_module(section.node)
+        if is_module(section.node) and isinstance(section.state, dict)
         for key, tensor in reversed(section.state.items())
     }
     return [(names.get(tensor, path), tensor) for path, tensor in tensors(index.root)]

@@ -59,6 +59,8 @@ def read_into(file: IO[bytes], buffer: memoryview, offset: int) -> None:
 
 def read_at(file: IO[bytes], offset: int, nbytes: int) -> bytes:
     """Up to `nbytes`: fewer where the file ends."""
+    if hasattr(os, "pread"):
+        return os.pread(file.fileno(), nbytes, offset)
     with _SEEK_LOCK:
         file.seek(offset)
         return file.read(nbytes)

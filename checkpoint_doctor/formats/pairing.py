@@ -5,7 +5,7 @@ from typing import Any
 
 from ..core.index import DenseTensor, Index, SavedTensor, Section
 from ..core.names import unwrapped
-from ..core.optimizers import COUNTER_KEYS
+from ..core.optimizers import COUNTER_KEYS, saved_names
 
 
 def view_identity(tensor: SavedTensor) -> Any:
@@ -38,9 +38,7 @@ def pair_state(index: Index, optimizer: Section, weights: dict[str, SavedTensor]
     recorded = index.parameter_names(optimizer)
     pairs = {}
     for number, group in enumerate(optimizer.state["param_groups"]):
-        names = recorded[number] if recorded else group.get("param_names")
-        names = names if isinstance(names, list) and len(names) == len(group["params"]) else group["params"]
-        for saved_id, name in zip(group["params"], names, strict=True):
+        for saved_id, name in zip(group["params"], saved_names(group, number, recorded), strict=True):
             state = moments(optimizer.state["state"].get(saved_id))
             if isinstance(name, str) and unwrapped(name) in by_name:
                 pairs[saved_id] = by_name[unwrapped(name)]

@@ -3,8 +3,6 @@
 import textwrap
 from collections.abc import Iterator
 
-from tabulate import tabulate
-
 from ..core.text import clip
 from .document import Block, Code, Document, Facts, Findings, Heading, Paragraph, Table, visible
 
@@ -80,6 +78,8 @@ def _block(block: Block, width: int) -> Iterator[Line]:
 
 
 def _table(table: Table, width: int) -> str:
+    from tabulate import tabulate
+
     rows = [[visible(cell) for cell in row] for row in table.rows]
     alignment = ["left" if letter == "l" else "right" for letter in table.align]
     text = tabulate(rows, table.headers, disable_numparse=True, colalign=alignment)

@@ -108,10 +108,7 @@ class ModelStep:
 
     def apply(self) -> None:
         self.loader.finish()
-        try:
-            missing, unexpected = _load_state_dict(self.model, self.state)
-        except RuntimeError as error:
-            raise MismatchError(f"{self.name}.load_state_dict failed: {error}") from error
+        missing, unexpected = _load_state_dict(self.model, self.state)
         final = KeyMatch(self.state, [key for key in missing if key in self.first_missing], unexpected)
         if self.job.strict and not final.fits:
             raise MismatchError(f"{_label(self.section)} does not fit {self.name}: {final.describe()}.")

@@ -47,6 +47,8 @@ class OptimizerStep:
         self.match = StateMatch()
         if self.saved is not None and not self.has_pre_hooks and hasattr(optimizer, "param_groups"):
             self.match = self._match(self.saved)
+        self.loader = job.loader()
+        self.allocated: dict[Any, Any] = {}
         self.late = False
         self.reason = ""
         self.state_dict: dict[str, Any] = {}
@@ -66,6 +68,9 @@ class OptimizerStep:
             self.state_dict = {"state": {}, "param_groups": loader.load(self.section.key, self.match.groups)}
             self.match.loose = loader.load(self.section.key, self.match.loose)
             self._place_tensor_settings(self.state_dict["param_groups"])
+            # Done now, it overlaps with pinning. State that is being replaced must be freed first.
+            if not self.late and not self.optimizer.state:
+                self.allocated = self._allocate()
             return
         self.state_dict = loader.load(self.section.key, self.section.state)
         if self.has_pre_hooks and not self.overridden:
@@ -136,18 +141,22 @@ class OptimizerStep:
         self._place_tensor_settings(self.match.groups)
         return {**state_dict, "state": {}, "param_groups": self.match.groups}
 
+    def _allocate(self) -> dict[Any, Any]:
+        with torch.inference_mode(False), torch.no_grad():
+            return {
+                param: self.layout.place(self.loader, self._label(name), param, group, entry)
+                for param, (name, group, entry) in self.match.entries.items()
+            }
+
     def _install(self, optimizer: Any) -> None:
-        entries, state = self.match.entries, {}
+        entries = self.match.entries
         self.job.report_casts(self.name, self.layout.casts({param: item[2] for param, item in entries.items()}))
         if self.late:
             state = {param: Pending(self._label(name), group, entry) for param, (name, group, entry) in entries.items()}
             optimizer.state = PendingState(self.layout, state | self.match.loose, tagged=bool(self.job.index.header))
             return
-        loader = self.job.loader()
-        with torch.inference_mode(False), torch.no_grad():
-            for param, (name, group, entry) in entries.items():
-                state[param] = self.layout.place(loader, self._label(name), param, group, entry)
-            loader.finish()
+        state = self.allocated or self._allocate()
+        self.loader.finish()
         # __setstate__ is where an optimizer upgrades state from its older versions.
         optimizer.__setstate__(
             {"state": defaultdict(dict, state | self.match.loose), "param_groups": optimizer.param_groups}
@@ -160,7 +169,7 @@ def load_late(load_state_dict: Any, optimizer: Any, state_dict: dict[str, Any]) 
     if kind is None or kind.eager_because or not takes_load_hooks(optimizer) or has_load_pre_hooks(optimizer):
         load_state_dict(optimizer, state_dict)
         return
-    match = match_state(optimizer, state_dict, {}, None, strict=True)
+    match = match_state(optimizer, state_dict, {}, [], strict=True)
     load_state_dict(optimizer, {"state": {}, "param_groups": match.groups})
     pending = {
         param: Pending(name, group, dict(entry), on_host=True) for param, (name, group, entry) in match.entries.items()

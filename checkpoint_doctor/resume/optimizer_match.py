@@ -8,7 +8,7 @@ import torch
 from ..core.errors import MismatchError
 from ..core.index import SavedTensor
 from ..core.names import unwrapped
-from ..core.optimizers import KINDS, PARAMETER_SHAPED_KEYS, OptimizerKind, saved_kind
+from ..core.optimizers import COUNTER_KEYS, KINDS, PARAMETER_SHAPED_KEYS, OptimizerKind, saved_kind, saved_names
 from ..core.text import counted, listing
 from .torch_internals import is_stock
 
@@ -36,9 +36,9 @@ def stock_kind(optimizer: Any) -> OptimizerKind | None:
 
 
 def match_state(
-    optimizer: Any, saved: dict[str, Any], live_names: dict[torch.Tensor, str], saved_names: Any, strict: bool
+    optimizer: Any, saved: dict[str, Any], live_names: dict[torch.Tensor, str], recorded: list[Any], strict: bool
 ) -> StateMatch:
-    """`saved_names`, where save_checkpoint recorded them, has a list of names for each group."""
+    """`recorded` has the names that save_checkpoint kept, a list for each group."""
     groups, state = saved["param_groups"], saved["state"]
     _check_kind(optimizer, groups, state)
     if len(groups) != len(optimizer.param_groups):
@@ -48,14 +48,14 @@ def match_state(
     match, position, kind = StateMatch(), 0, stock_kind(optimizer)
     for number, (live, group) in enumerate(zip(optimizer.param_groups, groups, strict=True)):
         ours = live.get("param_names") or [live_names.get(param) for param in live["params"]]
-        theirs = group.get("param_names") or (saved_names[number] if saved_names else group["params"])
-        order = _order(number, list(ours), list(theirs), len(group["params"]), strict)
+        theirs = saved_names(group, number, recorded)
+        order = _order(number, list(ours), theirs, strict)
         merged = {**group, "params": list(range(position, position + len(order)))}
         merged.pop("param_names", None)
         if "param_names" in live:
             merged["param_names"] = live["param_names"]
         elif "param_names" in group and None not in order:
-            merged["param_names"] = [group["param_names"][at] for at in order]
+            merged["param_names"] = [theirs[at] for at in order if at is not None]
         match.groups.append(merged)
         for param, name, at in zip(live["params"], ours, order, strict=True):
             name = name or (theirs[at] if at is not None and isinstance(theirs[at], str) else f"parameter {position}")
@@ -75,9 +75,10 @@ def match_state(
     return match
 
 
-def _order(number: int, ours: list[Any], theirs: list[Any], count: int, strict: bool) -> list[int | None]:
+def _order(number: int, ours: list[Any], theirs: list[Any], strict: bool) -> list[int | None]:
     """For each live parameter of a group, its position in the saved group."""
-    if len(theirs) == count and all(isinstance(name, str) for name in [*ours, *theirs]):
+    count = len(theirs)
+    if all(isinstance(name, str) for name in [*ours, *theirs]):
         places = {unwrapped(name): at for at, name in enumerate(theirs)}
         order = [places.get(unwrapped(name)) for name in ours]
         # With no name in common the model was renamed as a whole, and only the position can tell.
@@ -100,14 +101,21 @@ def _order(number: int, ours: list[Any], theirs: list[Any], count: int, strict: 
 def _misfit(entry: Any, param: torch.Tensor, kind: OptimizerKind | None) -> str | None:
     if kind is not None and kind.name == "LBFGS":
         return None
+    if kind is not None and not (isinstance(entry, dict) and (not entry or kind.state_keys <= set(entry))):
+        return f"has saved state that lacks {listing(sorted(kind.state_keys)) or 'its entries'}"
     shape = tuple(param.shape)
     expected = dict.fromkeys(PARAMETER_SHAPED_KEYS if kind else PARAMETER_SHAPED_KEYS - {"step_size", "sum"}, shape)
     if kind is not None and len(shape) > 1:
         expected |= {"row_var": (*shape[:-1], 1), "col_var": (*shape[:-2], 1, shape[-1])}
     for key, value in entry.items() if isinstance(entry, dict) else ():
-        if not isinstance(value, SavedTensor | torch.Tensor) or tuple(value.shape) == expected.get(
-            key, tuple(value.shape)
+        is_tensor = isinstance(value, SavedTensor | torch.Tensor)
+        if (
+            kind is not None
+            and key in kind.state_keys
+            and not (is_tensor or (key in COUNTER_KEYS and isinstance(value, int | float)))
         ):
+            return f"has a saved {key} that is not a tensor"
+        if not is_tensor or tuple(value.shape) == expected.get(key, tuple(value.shape)):
             continue
         # Other optimizers may keep a norm, a factor or a flat block under a familiar name.
         if kind is not None or (len(value.shape) == len(shape) and 1 not in value.shape):

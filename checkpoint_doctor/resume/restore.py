@@ -75,7 +75,7 @@ def safe_resume(
         for name, step in steps:
             changed.append(name)
             with _explained(job, _overwritten(changed, targets)):
-                step.apply()
+                _apply(name, step)
     for cast in job.result.casts:
         if ITEM_BYTES[cast.restored] <= ITEM_BYTES[cast.saved]:
             warnings.warn(
@@ -96,6 +96,16 @@ def _buffers_being_pinned(targets: list[Target]) -> Iterator[None]:
     finally:
         if pinning:
             pinning.join()
+
+
+def _apply(name: str, step: Step) -> None:
+    """An object's own load_state_dict may refuse its state in any way. The caller must still learn what has changed."""
+    try:
+        step.apply()
+    except (CheckpointError, MemoryError, OSError, torch.cuda.OutOfMemoryError):
+        raise
+    except Exception as error:
+        raise MismatchError(f"Loading {name} failed with {type(error).__name__}: {error}.") from error
 
 
 def _check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:

@@ -37,7 +37,7 @@ class RngStep:
         try:
             # Tried on private generators first, so that a bad state is found before anything is changed.
             self._set(random.Random(), np.random.RandomState(), torch.Generator())
-        except (TypeError, ValueError, RuntimeError) as error:
+        except (TypeError, ValueError, LookupError, AttributeError, OverflowError, RuntimeError) as error:
             raise MismatchError(f"The checkpoint's RNG state cannot be restored ({error}). Pass rng=False.") from None
 
     def _set(self, python: Any, numpy: Any, generator: torch.Generator) -> None:
@@ -63,8 +63,8 @@ def _this_ranks(job: Job, sections: list[Section], ranks: Ranks) -> dict[str, An
     """Each kind of generator's saved state. A rank with none of its own keeps its stream rather than repeat another's."""
     by_rank: dict[int, dict[str, Any]] = {}
     for section in sections:
-        if job.index.header:
-            by_rank = dict(enumerate(section.state))
+        if job.index.header and section.key == "rng":
+            by_rank = dict(enumerate(section.state if isinstance(section.state, list) else [section.state]))
         elif not _PRIVATE_GENERATOR.search(section.key):
             states = by_rank.setdefault(_rank_of(section), {})
             for value in (as_mapping(section.state) or {}).values() if not rng_kind(section.state) else [section.state]:
