@@ -76,7 +76,10 @@ def distributed_load(folder: Path, work: Workload) -> None:
 
 
 def ours(folder: Path, work: Workload, **options: Any) -> None:
-    safe_resume(folder / "last.pt", work.model, work.optimizer, **options)
+    resumed = safe_resume(folder / "last.pt", work.model, work.optimizer, **options)
+    # Neither would be the path that its row names, and the second would hide host memory from the meter.
+    if resumed.placement != options["placement"] or resumed.placement_reason.endswith("host memory"):
+        raise RuntimeError(f"Too little disk: {resumed.placement_reason}")
     # Places pending state, as the first step would.
     list(work.optimizer.state.values())
 
@@ -140,7 +143,7 @@ def main() -> None:
         folder = Path(scratch)
         setup = in_fork(lambda: write_files(folder, args.size))
         nbytes, rows = (folder / "last.pt").stat().st_size, []
-        print(f"{nbytes / 1e9:.2f} GB, {setup}, {os.cpu_count()} cores")
+        print(f"{nbytes / 1e9:.2f} GB, {setup}, {os.cpu_count()} cores", flush=True)
         for name in PATHS:
             if args.only not in name or ("cuda" in name and setup["device"] != "cuda"):
                 continue

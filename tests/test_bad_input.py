@@ -168,8 +168,10 @@ def pickled(fields):
 
 
 MEANINGFUL_KEYS = (
-    "state param_groups params param_names lr betas eps amsgrad decoupled_weight_decay step exp_avg epoch weight bias model "
-    "optimizer ema rng _modules _parameters _buffers last_epoch base_lrs scale growth_factor zero_stage base_optimizer_state "
+    "state param_groups params param_names lr betas eps amsgrad decoupled_weight_decay step exp_avg epoch weight "
+    "bias model "
+    "optimizer ema rng _modules _parameters _buffers last_epoch base_lrs scale growth_factor zero_stage "
+    "base_optimizer_state "
     "shadow_params checkpoint_doctor format_version sections parameter_names per_rank __checkpoint_doctor__ value"
 )
 KEYS = st.sampled_from([*MEANINGFUL_KEYS.split(), 0, 1, None, (1,)])

@@ -25,10 +25,11 @@ import os, sys, time, torch
 from checkpoint_doctor import Workload
 
 def build(device, batch_size):
-    model = torch.nn.Sequential(torch.nn.Linear(1024, 2048, bias=False), torch.nn.Linear(2048, 1024, bias=False)).to(device)
+    model = torch.nn.Sequential(*(torch.nn.Linear(n, 3072 - n, bias=False) for n in (1024, 2048))).to(device)
     if fault := os.environ.get("FAULT"):
         model.register_load_state_dict_post_hook(lambda *_: exec(fault))
-    return Workload(model, torch.optim.AdamW(model.parameters()), lambda: model(torch.ones(128 * (batch_size or 1), 1024, device=device)).sum())
+    shape = 128 * (batch_size or 1), 1024
+    return Workload(model, torch.optim.AdamW(model.parameters()), lambda: model(torch.ones(shape, device=device)).sum())
 
 def nothing(device, batch_size):
     pass

@@ -76,7 +76,10 @@ def test_a_memory_limit_that_only_the_fresh_start_fits(tmp_path):
 
 @pytest.mark.cuda
 def test_a_load_that_itself_runs_out_of_gpu_memory(tmp_path):
-    big = "def save(): torch.save({'model': model.state_dict(), 'optimizer': optimizer.state_dict(), 'x': torch.ones(2**26, device=device)}, 'last.pt')"
+    big = (
+        "def save(): torch.save({'model': model.state_dict(), 'optimizer': optimizer.state_dict(), 'x': "
+        "torch.ones(2**26, device=device)}, 'last.pt')"
+    )
     python(script(tmp_path, f"{big}\nstep(); save()"), cwd=tmp_path, env={"DEVICE": "cuda"})
     script(tmp_path, RESUMING + "while True: step()")
     commands = [

@@ -9,7 +9,8 @@ change, done = sys.argv[1], 0
 model.insert(1, torch.nn.Dropout(0.1))
 data = torch.randn(8, 16, 256)
 if change.startswith("resume"):
-    done = safe_resume("last.pt", model, None if "weights" in change else optimizer, rng=change != "resume without rng").extras["step"]
+    objects = [model] if "weights" in change else [model, optimizer]
+    done = safe_resume("last.pt", *objects, rng=change != "resume without rng").extras["step"]
 if change == "settings":
     torch.backends.cudnn.benchmark = True; optimizer.param_groups[0]["eps"] = 1e-3; model.eval()
 for number in range(done, 8):

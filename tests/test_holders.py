@@ -100,7 +100,8 @@ def test_host_memory_that_is_not_tensors(tmp_path):
 def test_a_cast_while_loading(tmp_path):
     path = script(
         tmp_path,
-        "step(); save(); model.double()\noptimizer.load_state_dict(torch.load('last.pt')['optimizer'])\noptimizer.step()",
+        "step(); save(); "
+        "model.double()\noptimizer.load_state_dict(torch.load('last.pt')['optimizer'])\noptimizer.step()",
     )
     found = finding(watch(path, cwd=tmp_path), "optimizer-state-cast")
     assert (found["bytes"], found["location"]) == (2 * LOOP_WEIGHTS, line_of(path, "optimizer.load_state_dict"))

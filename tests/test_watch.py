@@ -25,7 +25,8 @@ from support import (
 from checkpoint_doctor.probe.watch.step_log import StepLog
 
 HEALTHY = (
-    "accumulation validation varying_lengths sorted_lengths two_optimizers activation_checkpointing compiled compiled_step "
+    "accumulation validation varying_lengths sorted_lengths two_optimizers activation_checkpointing compiled "
+    "compiled_step "
     "frozen_backbone logs_and_buffers data_from_torch_load closure_and_gradient_penalty"
 )
 
@@ -55,7 +56,8 @@ def test_arguments_input_output_status_and_the_users_sitecustomize(tmp_path):
     (tmp_path / "site" / "sitecustomize.py").write_text("MARK = 'mine'")
     script(
         tmp_path,
-        "import sitecustomize; step(); print(sys.argv[1:], input(), sitecustomize.MARK); print('bad', file=sys.stderr); sys.exit(7)",
+        "import sitecustomize; step(); print(sys.argv[1:], input(), sitecustomize.MARK); print('bad', "
+        "file=sys.stderr); sys.exit(7)",
     )
     done = doctor(
         "watch",
@@ -110,7 +112,8 @@ def test_steps_stops_every_way_of_starting(tmp_path, start):
 @pytest.mark.parametrize("fused", [False, True])
 def test_a_step_that_the_scaler_skips_is_not_counted(tmp_path, device, fused):
     body = f"""
-    optimizer, scaler = torch.optim.Adam(model.parameters(), fused={fused}), torch.amp.GradScaler(device, init_scale=2.0)
+    optimizer = torch.optim.Adam(model.parameters(), fused={fused})
+    scaler = torch.amp.GradScaler(device, init_scale=2.0)
     for number in range(99):
         print("attempt", number)
         scaler.scale(model(torch.ones(1, 256, device=device)).sum() * (float("inf") if number < 2 else 1)).backward()
@@ -187,7 +190,8 @@ def test_running_out_of_memory(tmp_path, device):
 def test_a_fault_in_the_probe_warns_once_and_training_goes_on(tmp_path):
     script(
         tmp_path,
-        "step(); sys.modules['_ckpt_doctor_probe.probe.watch.session'].host_memory = None\nfor _ in range(3): step()\nprint('finished')",
+        "step(); sys.modules['_ckpt_doctor_probe.probe.watch.session'].host_memory = None\nfor _ in range(3): "
+        "step()\nprint('finished')",
     )
     done = doctor("watch", "--", sys.executable, "train.py", cwd=tmp_path)
     assert (done.returncode, done.stderr.count("the probe failed"), done.stdout[:8]) == (0, 1, "finished")

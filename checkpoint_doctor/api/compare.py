@@ -46,7 +46,8 @@ def compare_resume(
         raise UsageError("Give only one of a checkpoint, --workload, or --fresh with --resume.")
     if steps < LEAST_STEPS:
         raise UsageError(
-            f"--steps must be at least {LEAST_STEPS}: a fresh run's first step has no optimizer state yet, and peaks lower."
+            f"--steps must be at least {LEAST_STEPS}: a fresh run's first step has no optimizer state yet, and "
+            "peaks lower."
         )
     if (batch_size is not None and batch_size < 1) or (timeout is not None and timeout <= 0):
         raise UsageError("--batch-size and --timeout must be above zero.")
@@ -67,7 +68,8 @@ def compare_resume(
                 raise UsageError("--fresh and --resume go together: give both commands.")
             if device != "auto" or find_memory_limit:
                 raise UsageError(
-                    "--device and --find-memory-limit do not apply to --fresh and --resume: the script chooses its device."
+                    "--device and --find-memory-limit do not apply to --fresh and --resume: the script chooses "
+                    "its device."
                 )
             return CommandComparison(scratch, steps, limit, timeout, report).run(fresh, resume, chosen)
         default = [name for name, strategy in STRATEGIES.items() if strategy.default]

@@ -29,6 +29,8 @@ _RESUME_CODES = {
 }
 # Losses may differ by this many times what two unchanged runs differ by.
 _NOISE_FACTOR = 10
+# GPU kernels add in any order, and two runs can agree to the last bit by chance.
+_LEAST_GPU_NOISE = 1e-6
 
 
 @dataclass
@@ -71,7 +73,8 @@ class CommandComparison:
         _require_training(written, "resume")
         if not any(checkpoint_loads(process) for process in written.ranks.values()) and written.trial.status == "ok":
             raise RunError(
-                f"The resume command never loaded a checkpoint by torch.load, safetensors or safe_resume, so it did not resume. Check its arguments: {shlex.join(resume_words)}"
+                "The resume command never loaded a checkpoint by torch.load, safetensors or safe_resume, so it "
+                f"did not resume. Check its arguments: {shlex.join(resume_words)}"
             )
         self._learn(written)
         fresh = self._measure(FRESH, "your fresh command", fresh_words)
@@ -141,7 +144,8 @@ class CommandComparison:
         for path, signature in self.files.items():
             if signature and _signature(path) != signature:
                 raise RunError(
-                    f"{path} changed during a trial, by means that cannot be guarded, such as a shell command or another program. No more trials were run."
+                    f"{path} changed during a trial, by means that cannot be guarded, such as a shell command or "
+                    "another program. No more trials were run."
                 )
 
     def _fill(self, measured: _Measured, fresh: _Measured, rank: int) -> None:
@@ -184,13 +188,15 @@ class CommandComparison:
                     noise = diagnosis.loss_gap(
                         expected, diagnosis.losses(self._measure(AS_WRITTEN, "", command).process(rank))
                     )
+                    noise = max(noise, _LEAST_GPU_NOISE if result.device == "cuda" else 0)
                 trial.state_matches = True if not gap else None if gap <= _NOISE_FACTOR * (noise or 0) else False
                 if trial.state_matches is False:
                     trial.status, trial.reason = "failed", f"it changed the losses, by up to {gap:.2g} of their value"
             self._fill(measured, fresh, rank)
         if noise:
             result.notes.append(
-                f"Two unchanged runs' losses differ by up to {noise:.2g} of their value, so a fix could be checked only to {_NOISE_FACTOR} times that."
+                f"The losses do not repeat exactly, so fixes were checked only to {_NOISE_FACTOR * noise:.0e} of "
+                "their value."
             )
         result.trials += [trials[remedy.name] for remedy in remedies]
 
@@ -228,5 +234,6 @@ def _require_fresh(fresh: _Measured) -> None:
         restores = [event for event in process.all("state-load") if event.get("entries") and event["loads"]]
         for event in restores + [load for load in process.all("load") if load.get("restores_optimizer")]:
             raise RunError(
-                f"The fresh command restores optimizer state at {event['location']}, so it is not a fresh start. If it resumes by itself, point it at an empty folder."
+                f"The fresh command restores optimizer state at {event['location']}, so it is not a fresh start. "
+                "If it resumes by itself, point it at an empty folder."
             )

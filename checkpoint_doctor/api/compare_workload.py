@@ -134,7 +134,8 @@ class WorkloadComparison:
         notes = list(prepared["notes"])
         if self.job["checkpoint"]:
             notes.append(
-                "Stand-in parameters took the real load paths. There are no activations, so your model's peak and allocator layout will differ: --workload or --fresh and --resume measure those."
+                "Stand-in parameters took the real load paths. There are no activations, so your model's peak "
+                "and allocator layout will differ: --workload or --fresh and --resume measure those."
             )
         if device == "cpu":
             notes.append(

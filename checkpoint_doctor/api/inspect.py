@@ -76,11 +76,13 @@ def _describe(index: Index, listed: bool | str) -> Inspection:
         result.tensors = [item for item in summaries if pattern in item.name or fnmatch.fnmatchcase(item.name, pattern)]
     if result.forecast:
         result.notes.append(
-            "The allocator's layout can add to these figures, and cannot be known from a file. compare-resume measures it."
+            "The allocator's layout can add to these figures, and cannot be known from a file. compare-resume "
+            "measures it."
         )
     if result.forecast and index.format not in ("torch-zip", "torch-legacy"):
         result.notes.append(
-            "torch.load does not read this as one file. The rows stand for loaders that put all of its tensors in the same places."
+            "torch.load does not read this as one file. The rows stand for loaders that put all of its tensors "
+            "in the same places."
         )
     return result
 
@@ -109,5 +111,8 @@ def _verdict(result: Inspection) -> str:
     holds = f"It holds {format_size(result.storage_bytes)} in {counted(result.tensor_count, 'tensor')}."
     if result.forecast and "saved-on-gpu" in {item.code for item in result.findings}:
         extra = format_size(result.forecast[0].extra_allocated_bytes)
-        return f"{holds} Forecast: a plain torch.load whose dict stays alive costs {extra} more GPU memory than a fresh start."
+        return (
+            f"{holds} Forecast: a plain torch.load whose dict stays alive costs {extra} more GPU memory than a fresh "
+            "start."
+        )
     return holds if any(item.severity == "warning" for item in result.findings) else f"No problem found. {holds}"

@@ -44,7 +44,9 @@ def compare_resume(
         float | None,
         typer.Option(
             metavar="SECONDS",
-            help="Stop a trial that is silent this long (default 300), or your command after this long (default never).",
+            help=(
+                "Stop a trial that is silent this long (default 300), or your command after this long (default never)."
+            ),
         ),
     ] = None,
     show_code: Annotated[bool, typer.Option("--show-code", help="Print the lines that each strategy ran.")] = False,

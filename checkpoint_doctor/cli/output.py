@@ -46,7 +46,8 @@ def checked_outputs(paths: dict[str, str | None], inputs: Iterable[str] = ()) ->
             raise UsageError(f"{flag} {given} cannot be written. Check its permissions.")
         if os.path.isfile(path) and os.path.getsize(path) and not _is_ours(flag, path):
             raise UsageError(
-                f"{flag} {given} would overwrite a file that is not an earlier output of this kind. Choose another, or delete it."
+                f"{flag} {given} would overwrite a file that is not an earlier output of this kind. Choose "
+                "another, or delete it."
             )
     return checked
 

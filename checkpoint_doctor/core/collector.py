@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """An index is many small objects and no garbage. Each collection that it triggers walks the whole heap for nothing."""
+    """An index is many small objects and no garbage. Each collection would walk the whole heap for nothing."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -1,4 +1,4 @@
-"""A recording: one JSON object a line, appended by each measured process as it goes. docs/data-formats.md lists them."""
+"""A recording: one JSON object a line, appended by each process as it goes. See docs/data-formats.md."""
 
 import json
 import os

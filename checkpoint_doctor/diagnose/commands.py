@@ -9,7 +9,7 @@ from ..core.finding import Finding, by_importance, finding
 from ..core.recording import Process
 from ..core.results import Comparison, Trial
 from ..core.text import format_size, listing
-from .comparison import CAUSES, failure_findings, gap_sentence, memory_name
+from .comparison import CAUSES, cache_notes, failure_findings, gap_sentence, memory_name
 from .ranks import checkpoint_loads, most_common, step_seconds
 from .resume_findings import misplaced_counters, retentions
 from .trials import highest, need, tolerance
@@ -102,6 +102,7 @@ def judge_commands(result: Comparison, resumed: Process, run_findings: list[Find
         *failure_findings([trial for trial in result.trials if trial in (fresh, written) or trial.status == "failed"]),
         *run_findings,
     ]
+    result.notes += cache_notes([fresh, written])
     has_gap = written.status == "oom" or written.removes_extra is False
     if fresh.status != "ok":
         result.verdict = "The fresh start itself runs out of memory, so there is nothing to compare resuming with."
@@ -111,7 +112,8 @@ def judge_commands(result: Comparison, resumed: Process, run_findings: list[Find
             finding(
                 "not-comparable",
                 result.verdict,
-                "Make both commands train the same model on the same batches. The findings about the resumed run alone still hold.",
+                "Make both commands train the same model on the same batches. The findings about the resumed run "
+                "alone still hold.",
             )
         )
     elif not has_gap:
@@ -159,7 +161,10 @@ def edit_for(remedy: remedies.Remedy, resumed: Process, written: Process) -> str
     loads, uses = checkpoint_loads(resumed), resumed.all("state-load")
     if remedies.LATE in remedy.changes:
         places = listing(dict.fromkeys(event["location"] for event in [*loads, *uses]), 8)
-        return f"# replace the loading at {places} with:\nfrom checkpoint_doctor import safe_resume\n{_safe_resume_call(loads, uses)}"
+        return (
+            f"# replace the loading at {places} with:\nfrom checkpoint_doctor import "
+            f"safe_resume\n{_safe_resume_call(loads, uses)}"
+        )
     lines = [f"# run with {remedies.EXPANDABLE_SETTING}"] * (remedies.EXPANDABLE in remedy.changes)
     for load in loads if remedies.TO_CPU in remedy.changes else ():
         if load["location"] not in already_on_cpu:
@@ -200,4 +205,7 @@ def _safe_resume_call(loads: list[dict[str, str]], uses: list[dict[str, str]]) -
         for kind in ("model", "optimizer")
     )
     has_optimizer = any(use["target"] == "optimizer" for use in uses)
-    return f"resumed = safe_resume({path}, {model}{f', {optimizer}' if has_optimizer else ''})  # other entries: resumed.extras"
+    return (
+        f"resumed = safe_resume({path}, {model}{f', {optimizer}' if has_optimizer else ''})  # other entries: "
+        "resumed.extras"
+    )

@@ -48,7 +48,28 @@ def gap_sentence(trial: Trial, fresh: Trial, device: str, who: str) -> str:
     else:
         extra, base, verb = need(trial), fresh.peak_allocated_bytes, "allocates"
     share = 100 * extra / (base or 1)
-    return f"{who} {verb} {format_size(extra)} (+{share:.{0 if share >= 10 else 1}f}%) more {memory_name(device)} than a fresh start."
+    return (
+        f"{who} {verb} {format_size(extra)} (+{share:.{0 if share >= 10 else 1}f}%) more {memory_name(device)} than a "
+        "fresh start."
+    )
+
+
+def cache_notes(trials: list[Trial]) -> list[str]:
+    """Why `del` seems to do nothing."""
+    fresh = trials[0]
+    for trial in trials[1:]:
+        if trial.reserved_after_load_bytes is None or fresh.reserved_after_load_bytes is None:
+            continue
+        cached, usual = (
+            (item.reserved_after_load_bytes or 0) - (item.allocated_after_load_bytes or 0) for item in (trial, fresh)
+        )
+        if cached - usual > max(tolerance(fresh), (fresh.allocated_after_load_bytes or 0) // 4):
+            return [
+                f"After {trial.strategy} has loaded, {format_size(cached - usual)} is freed but stays in the "
+                "allocator's cache, so "
+                "nvidia-smi does not drop when the dict is deleted. Training reuses those blocks where they fit."
+            ]
+    return []
 
 
 def failure_findings(trials: list[Trial]) -> Iterator[Finding]:
@@ -86,6 +107,7 @@ def judge(result: Comparison) -> None:
     fresh = result.trials[0]
     resumed = [trial for trial in result.trials[1:] if trial.status == "ok"]
     recommend(result, fresh)
+    result.notes += cache_notes(result.trials)
     result.findings = by_importance([*failure_findings(result.trials), *_cause_findings(resumed, fresh)])
     ran_out = [trial.strategy for trial in result.trials[1:] if trial.status == "oom"]
     costly = [trial for trial in resumed if trial.removes_extra is False]

@@ -15,7 +15,10 @@ from ..formats.state_dicts import optimizer_state
 from ..formats.verify import Verification
 from ..formats.weights_only import refusals
 
-EARLIER = "Resume from an earlier checkpoint: latest_checkpoint(folder) finds the newest whole one. save_checkpoint() never leaves a half-written file."
+EARLIER = (
+    "Resume from an earlier checkpoint: latest_checkpoint(folder) finds the newest whole one. save_checkpoint() "
+    "never leaves a half-written file."
+)
 _LEAST_WASTE_BYTES = 4096
 
 
@@ -28,7 +31,8 @@ def damage(index: Index) -> Iterator[Finding]:
     causes = listing((item.message for item in index.damage), 3)
     yield finding(
         index.damage[0].code,
-        f"The checkpoint is not whole: {causes}. {whole:,} of the {counted(len(every), 'storage')} that it lists can still be read.",
+        f"The checkpoint is not whole: {causes}. {whole:,} of the {counted(len(every), 'storage')} that it lists "
+        "can still be read.",
         EARLIER,
         lost or None,
     )
@@ -41,7 +45,8 @@ def saved_on_gpu(index: Index) -> Iterator[Finding]:
         devices = listing(sorted({storage.device for storage in on_gpu}))
         yield finding(
             "saved-on-gpu",
-            f"{format_size(nbytes)} was saved from {devices}. torch.load without map_location puts it there again, from every rank, and fails where there is no such device.",
+            f"{format_size(nbytes)} was saved from {devices}. torch.load without map_location puts it there "
+            "again, from every rank, and fails where there is no such device.",
             'Resume with safe_resume(), or pass map_location="cpu" and delete the loaded dict after use.',
             nbytes,
         )
@@ -61,7 +66,9 @@ def oversized_storage(index: Index) -> Iterator[Finding]:
         total = sum(waste for waste, _ in wasted)
         yield finding(
             "oversized-storage",
-            f"{format_size(total)} belongs to no tensor: {listing((name for _, name in sorted(wasted, reverse=True)), 3)} view part of a larger storage, which is saved and loaded whole.",
+            f"{format_size(total)} belongs to no tensor: "
+            f"{listing((name for _, name in sorted(wasted, reverse=True)), 3)} view part of a larger storage, "
+            "which is saved and loaded whole.",
             "Clone such tensors before saving: {k: v.clone() for k, v in state.items()}.",
             total,
         )
@@ -85,8 +92,11 @@ def key_prefix(index: Index) -> Iterator[Finding]:
         if parts and index.format != "torchscript":
             yield finding(
                 "key-prefix",
-                f"Keys{f' in {section.key}' if section.key else ''} contain {' and '.join(f'`{part}.`' for part in parts)}, as DataParallel, DDP and torch.compile add. load_state_dict refuses them for a model that is not wrapped in the same way.",
-                "safe_resume() matches keys with or without these parts. Or save the state dict of the unwrapped model.",
+                f"Keys{f' in {section.key}' if section.key else ''} contain "
+                f"{' and '.join(f'`{part}.`' for part in parts)}, as DataParallel, DDP and torch.compile add. "
+                "load_state_dict refuses them for a model that is not wrapped in the same way.",
+                "safe_resume() matches keys with or without these parts. Or save the state dict of the unwrapped "
+                "model.",
             )
 
 
@@ -104,8 +114,11 @@ def dtype_mismatch(index: Index) -> Iterator[Finding]:
             if (wanted, saved) not in casts:
                 yield finding(
                     "dtype-mismatch",
-                    f"{format_size(nbytes)} of optimizer state is {saved}, and its weights are {wanted}. load_state_dict casts it to the parameters' dtype without a word, and holds both copies while the dict lives.",
-                    'safe_resume() gives the dtype that your optimizer would create, and reports any cast. state_dtype="saved" keeps it as saved.',
+                    f"{format_size(nbytes)} of optimizer state is {saved}, and its weights are {wanted}. "
+                    "load_state_dict casts it to the parameters' dtype without a word, and holds both copies "
+                    "while the dict lives.",
+                    "safe_resume() gives the dtype that your optimizer would create, and reports any cast. "
+                    'state_dtype="saved" keeps it as saved.',
                     nbytes,
                 )
 
@@ -115,7 +128,8 @@ def needs_unpickling(index: Index) -> Iterator[Finding]:
         yield finding(
             "needs-unpickling",
             f"torch.load refuses this by default (weights_only=True), because of {listing(names)}.",
-            "safe_resume() reads it without running any of its code. Pass weights_only=False only for a file that you trust.",
+            "safe_resume() reads it without running any of its code. Pass weights_only=False only for a file "
+            "that you trust.",
         )
 
 
@@ -124,7 +138,8 @@ def no_optimizer_state(index: Index) -> Iterator[Finding]:
         yield finding(
             "no-optimizer-state",
             "It holds weights but no optimizer state. Training resumed from it alone starts its optimizer again.",
-            "That is fine for inference or fine-tuning. To continue a run exactly, use save_checkpoint(path, model, optimizer).",
+            "That is fine for inference or fine-tuning. To continue a run exactly, use save_checkpoint(path, "
+            "model, optimizer).",
         )
 
 
@@ -135,7 +150,8 @@ def duplicate_state(index: Index) -> Iterator[Finding]:
             nbytes = sum(storage.nbytes for storage in storages(dragged))
             yield finding(
                 "duplicate-state",
-                f"{section.key} holds a whole pickled {dragged[0].name}, with {format_size(nbytes)} of parameters and state. Loading it gives the scheduler a second optimizer, which keeps those tensors alive.",
+                f"{section.key} holds a whole pickled {dragged[0].name}, with {format_size(nbytes)} of parameters "
+                "and state. Loading it gives the scheduler a second optimizer, which keeps those tensors alive.",
                 "Leave the optimizer out of the scheduler's state_dict(). safe_resume() keeps the scheduler's own.",
                 nbytes,
             )
@@ -145,7 +161,8 @@ def data_findings(checked: Verification) -> Iterator[Finding]:
     if checked.corrupt:
         yield finding(
             "checksum-mismatch",
-            f"The data of {listing(checked.corrupt)} does not match its checksum. torch.load does not check, and would load it as it is. All other tensors can be read.",
+            f"The data of {listing(checked.corrupt)} does not match its checksum. torch.load does not check, and "
+            "would load it as it is. All other tensors can be read.",
             f"Copy the file again. {EARLIER}",
         )
     if checked.with_nan:

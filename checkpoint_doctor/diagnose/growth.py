@@ -138,7 +138,10 @@ def _steps_left(a_step: float, on_host: bool, process: Process, rank: Rank) -> s
     )
     if not free or free < 0 or a_step < _LEAST_BYTES_A_STEP:
         return ""
-    return f" Forecast: at this rate {'host' if on_host else 'GPU'} memory runs out in about {float(f'{free / a_step:.2g}'):,.0f} more steps."
+    return (
+        f" Forecast: at this rate {'host' if on_host else 'GPU'} memory runs out in about "
+        f"{float(f'{free / a_step:.2g}'):,.0f} more steps."
+    )
 
 
 def _is_on_host(series: Series, process: Process) -> bool:
@@ -159,7 +162,8 @@ def _graph_retained(series: Series, graph: Trend, size: Trend | None, process: P
     tensors = f", and {format_size(round(a_step))} of tensors" if a_step >= 1 else ""
     return finding(
         "graph-retained",
-        f"{_subject(series)} keeps every step's autograd graph: {graph.a_step:,.0f} more nodes a step{tensors}.{_lines(series)}{_steps_left(a_step, _is_on_host(series, process), process, rank)}",
+        f"{_subject(series)} keeps every step's autograd graph: {graph.a_step:,.0f} more nodes a "
+        f"step{tensors}.{_lines(series)}{_steps_left(a_step, _is_on_host(series, process), process, rank)}",
         "Store value.detach(), or value.item() for a number. del and empty_cache() cannot free what it holds.",
         round(a_step),
         series.detail("stored_at") or series.detail("made_at"),
@@ -173,12 +177,14 @@ def _piling_up(series: Series, size: Trend, process: Process, rank: Rank) -> Fin
     doubt = (
         f" {rank.steps} steps are too few to tell a buffer that is filling from a leak: watch at least {ENOUGH_STEPS}."
         if too_short
-        else f" It had not stopped by step {series.steps[-1]:,}; a buffer that takes longer than that to fill looks the same."
+        else f" It had not stopped by step {series.steps[-1]:,}; a buffer that fills more slowly looks the same."
     )
     scale = (rank.host_peak_bytes if on_host and is_on_gpu(process) else rank.peak_allocated_bytes) or 0
     return finding(
         "memory-growth",
-        f"{_subject(series)} grows by {format_size(round(size.a_step))} a step{' on the host' if on_host and is_on_gpu(process) else ''}, to {format_size(size.most)} so far.{_lines(series)}{doubt}{_steps_left(size.a_step, on_host, process, rank)}",
+        f"{_subject(series)} grows by {format_size(round(size.a_step))} a "
+        f"step{' on the host' if on_host and is_on_gpu(process) else ''}, to {format_size(size.most)} so "
+        f"far.{_lines(series)}{doubt}{_steps_left(size.a_step, on_host, process, rank)}",
         "Give it a limit, such as deque(maxlen=N), empty it now and then, or store only the numbers that you need.",
         round(size.a_step),
         series.detail("made_at") or series.detail("stored_at"),
@@ -215,7 +221,8 @@ def unheld_growth(process: Process, rank: Rank) -> Iterator[Finding]:
     if tensors >= _LEAST_BYTES_A_STEP * 4 and not batches_grow:
         yield finding(
             "memory-growth",
-            f"GPU tensors grow by {format_size(round(tensors))} a step, and no Python variable that we can reach holds them.{_steps_left(tensors, False, process, rank)}",
+            f"GPU tensors grow by {format_size(round(tensors))} a step, and no Python variable that we can reach "
+            f"holds them.{_steps_left(tensors, False, process, rank)}",
             "Run again with --snapshot FILE, and open that in PyTorch's memory viewer to see where they are allocated.",
             round(tensors),
         )
@@ -224,15 +231,19 @@ def unheld_growth(process: Process, rank: Rank) -> Iterator[Finding]:
     ) and cache > 4 * _steady_rise(steps, "peak_allocated_bytes", max):
         yield finding(
             "cache-growth",
-            f"Reserved memory grows by {format_size(round(cache))} a step while tensors do not: the allocator's cache is fragmenting.",
-            "Forecast: PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, or padding batches to a few sizes, stops it. --try-fixes measures the first.",
+            f"Reserved memory grows by {format_size(round(cache))} a step while tensors do not: the allocator's "
+            "cache is fragmenting.",
+            "Forecast: PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, or padding batches to a few sizes, "
+            "stops it. --try-fixes measures the first.",
             round(cache),
         )
     if host * rank.steps >= max(_LEAST_UNHELD_BYTES, (rank.host_peak_bytes or 0) // 4) and not batches_grow:
         yield finding(
             "memory-growth",
-            f"Host memory grows by {format_size(round(host))} a step, and not in tensors or arrays that a variable holds.{_steps_left(host, True, process, rank)}",
-            "Look for lists of Python objects, or caches keyed by shape. A host memory profiler such as memray finds the line.",
+            f"Host memory grows by {format_size(round(host))} a step, and not in tensors or arrays that a "
+            f"variable holds.{_steps_left(host, True, process, rank)}",
+            "Look for lists of Python objects, or caches keyed by shape. A host memory profiler such as memray "
+            "finds the line.",
             round(host),
         )
 
@@ -244,7 +255,8 @@ def varying_shapes(process: Process, rank: Rank) -> Iterator[Finding]:
         smallest, largest = ("x".join(map(str, pick(shapes, key=math.prod))) for pick in (min, max))
         yield finding(
             "varying-shapes",
-            f"Batches vary from {smallest} to {largest}, and steps peak between {format_size(min(peaks))} and {format_size(max(peaks))}.",
+            f"Batches vary from {smallest} to {largest}, and steps peak between {format_size(min(peaks))} and "
+            f"{format_size(max(peaks))}.",
             "This is no leak. Leave room for the largest batch.",
             max(peaks) - min(peaks),
         )

@@ -77,7 +77,8 @@ def checkpoint_retained(process: Process, rank: Rank) -> Iterator[Finding]:
         yield finding(
             "checkpoint-retained",
             f"{_who_loaded(kept.load)} is still held {by}: {format_size(nbytes)} {where}.",
-            f"Add {edit} after {kept.last_use or 'its last use'}, or resume with safe_resume(), which never makes the dict.",
+            f"Add {edit} after {kept.last_use or 'its last use'}, or resume with safe_resume(), which never makes "
+            "the dict.",
             nbytes,
             kept.load["location"],
             kept.holders[0]["name"] if kept.holders else None,
@@ -94,7 +95,8 @@ def load_peak(process: Process, rank: Rank) -> Iterator[Finding]:
     if noticeable_bytes(process) < excess <= 2 * sum(load["bytes"][rank.device] for load in loads):
         yield finding(
             "load-peak",
-            f"Start-up, with the load at {listing(load['location'] for load in loads)}, peaks {format_size(excess)} above training.",
+            f"Start-up, with the load at {listing(load['location'] for load in loads)}, peaks "
+            f"{format_size(excess)} above training.",
             ('Load with map_location="cpu", or use' if is_on_gpu(process) else "Use")
             + " safe_resume(), which streams into the existing tensors.",
             excess,
@@ -114,7 +116,8 @@ def foreign_device(process: Process, rank: Rank) -> Iterator[Finding]:
             nbytes = sum(foreign.values())
             yield finding(
                 "foreign-device",
-                f"{_who_loaded(load)} put {format_size(nbytes)} on {listing(foreign)}, but rank {rank.rank} trains on {rank.device}. The CUDA context that this made there stays until the process ends.",
+                f"{_who_loaded(load)} put {format_size(nbytes)} on {listing(foreign)}, but rank {rank.rank} "
+                f"trains on {rank.device}. The CUDA context that this made there stays until the process ends.",
                 'Pass map_location="cpu", or use safe_resume(), which touches only the parameters\' own device.',
                 nbytes,
                 load["location"],
@@ -135,7 +138,8 @@ def foreign_device(process: Process, rank: Rank) -> Iterator[Finding]:
     if others and process.last("setup")["world_size"] > 1 and is_on_gpu(process):
         yield finding(
             "foreign-device",
-            f"Rank {rank.rank} trains on {rank.device}, but also has a CUDA context on {listing(others)}, with {format_size(sum(others.values()))} reserved there.",
+            f"Rank {rank.rank} trains on {rank.device}, but also has a CUDA context on {listing(others)}, with "
+            f"{format_size(sum(others.values()))} reserved there.",
             "Call torch.cuda.set_device(local_rank) before anything else uses CUDA.",
             sum(others.values()) or None,
         )
@@ -146,8 +150,10 @@ def state_cast(process: Process, rank: Rank) -> Iterator[Finding]:
         if event.get("cast_bytes"):
             yield finding(
                 "optimizer-state-cast",
-                f"load_state_dict at {event['location']} cast {format_size(event['cast_bytes'])} of optimizer state to the parameters' dtype. Both copies exist while the dict lives.",
-                "safe_resume() casts as it streams, keeps the dtypes of an optimizer that has its own, and reports any cast.",
+                f"load_state_dict at {event['location']} cast {format_size(event['cast_bytes'])} of optimizer "
+                "state to the parameters' dtype. Both copies exist while the dict lives.",
+                "safe_resume() casts as it streams, keeps the dtypes of an optimizer that has its own, and "
+                "reports any cast.",
                 event["cast_bytes"],
                 event["location"],
             )

@@ -26,7 +26,10 @@ CHECKS: list[Callable[[Process, Rank], Iterator[Finding]]] = [
     training_findings.optimizer_temporaries,
     training_findings.ddp_buckets,
 ]
-NO_STEP_ADVICE = "Check that the command trains with a torch.optim.Optimizer, under Python 3.10 or newer, and not with -I, -E or -S, or inside a container or on another machine."
+NO_STEP_ADVICE = (
+    "Check that the command trains with a torch.optim.Optimizer, under Python 3.10 or newer, and not with -I, -E or "
+    "-S, or inside a container or on another machine."
+)
 
 
 @contextlib.contextmanager
@@ -127,6 +130,7 @@ def _verdict(result: RunReport, recording: Recording) -> str:
     if fullest and fullest.peak_allocated_bytes is not None:
         phase = training_findings.phase_name(max(fullest.phases, key=fullest.phases.__getitem__))
         sentences.append(
-            f"Over {counted(fullest.steps, 'step')}, training peaked at {format_size(fullest.peak_allocated_bytes)} allocated, in {phase}."
+            f"Over {counted(fullest.steps, 'step')}, training peaked at "
+            f"{format_size(fullest.peak_allocated_bytes)} allocated, in {phase}."
         )
     return " ".join(sentences)

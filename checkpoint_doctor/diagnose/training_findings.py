@@ -51,13 +51,15 @@ def empty_cache_in_loop(process: Process, rank: Rank) -> Iterator[Finding]:
     spent, total = (sum(step.get(key, 0) for step in steps) for key in ("empty_cache_seconds", "seconds"))
     count = sum(step["covers"] for step in steps)
     cost = (
-        f"The calls themselves take {1000 * spent / count:.2f} ms a step ({100 * spent / total:.0f}% of the time, waiting for the GPU included), and the memory must then be allocated again."
+        f"The calls themselves take {1000 * spent / count:.2f} ms a step ({100 * spent / total:.0f}% of the time, "
+        "waiting for the GPU included), and the memory must then be allocated again."
         if is_on_gpu(process)
         else "On the CPU it does nothing; on a GPU it costs time."
     )
     yield finding(
         "empty-cache-in-loop",
-        f"torch.cuda.empty_cache() is called in the training loop. It frees no tensor, so it cannot stop growth. {cost}",
+        "torch.cuda.empty_cache() is called in the training loop. It frees no tensor, so it cannot stop growth. "
+        f"{cost}",
         "Remove the call. --try-fixes measures the step time without it.",
         location=next((step["empty_cache_location"] for step in calls if "empty_cache_location" in step), None),
         harmless=not is_on_gpu(process),
@@ -91,8 +93,10 @@ def optimizer_temporaries(process: Process, rank: Rank) -> Iterator[Finding]:
     )
     yield finding(
         "optimizer-temporaries",
-        f"The optimizer step sets the peak. As multiples of the weights ({format_size(weights)}), it holds: {multiples}.",
-        f"{'; '.join(options) or 'An optimizer that updates in place avoids them'}. Forecast: up to {format_size(saving)} less. --try-fixes measures it.",
+        f"The optimizer step sets the peak. As multiples of the weights ({format_size(weights)}), it holds: "
+        f"{multiples}.",
+        f"{'; '.join(options) or 'An optimizer that updates in place avoids them'}. Forecast: up to "
+        f"{format_size(saving)} less. --try-fixes measures it.",
         temporaries,
         process.last("setup")["step_location"],
     )
@@ -103,10 +107,12 @@ def ddp_buckets(process: Process, rank: Rank) -> Iterator[Finding]:
         as_view = process.last("setup")["settings"].get("gradient_as_bucket_view")
         yield finding(
             "ddp-buckets",
-            f"DDP keeps gradient buckets on each rank, the size of the trained parameters: {format_size(rank.bucket_bytes)}.",
+            "DDP keeps gradient buckets on each rank, the size of the trained parameters: "
+            f"{format_size(rank.bucket_bytes)}.",
             "Nothing: the gradients are already views of them."
             if as_view
-            else "gradient_as_bucket_view=True saves that only where gradients are alive at the peak, so it often changes nothing. --try-fixes measures it.",
+            else "gradient_as_bucket_view=True saves that only where gradients are alive at the peak, so it often "
+            "changes nothing. --try-fixes measures it.",
             rank.bucket_bytes,
         )
 

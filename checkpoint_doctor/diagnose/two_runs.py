@@ -31,7 +31,8 @@ def _fullest(recording: Recording, report: RunReport) -> tuple[Process, Rank]:
     stepped = [pair for pair in zip(training_processes(recording), report.ranks, strict=True) if pair[1].steps]
     if not stepped:
         raise UsageError(
-            f"{recording.path} has no optimizer step, so there is nothing to compare. ckpt-doctor report shows what it has."
+            f"{recording.path} has no optimizer step, so there is nothing to compare. ckpt-doctor report shows "
+            "what it has."
         )
     return max(stepped, key=lambda pair: pair[1].peak_allocated_bytes or 0)
 
@@ -123,7 +124,10 @@ def _explain(a: Rank, b: Rank, noticeable: int) -> str:
         if high.peak_phase == low.peak_phase
         else f" {more} peaks in {phase_name(high.peak_phase)}, and {less} in {phase_name(low.peak_phase)}."
     )
-    return f"{more} allocates {format_size(abs(gap))} (+{100 * abs(gap) / (low.peak_allocated_bytes or 1):.0f}%) more than {less}: {', '.join(parts)}.{phases}"
+    return (
+        f"{more} allocates {format_size(abs(gap))} (+{100 * abs(gap) / (low.peak_allocated_bytes or 1):.0f}%) more "
+        f"than {less}: {', '.join(parts)}.{phases}"
+    )
 
 
 def _multiplied_batch(runs: list[tuple[Rank, dict[str, Any]]]) -> Iterator[Finding]:
@@ -149,7 +153,8 @@ def _multiplied_batch(runs: list[tuple[Rank, dict[str, Any]]]) -> Iterator[Findi
         matching = before / (ranks * (spread.accumulation or 1))
         yield finding(
             "per-rank-batch",
-            f"The global batch was multiplied by {after / before:g}, from {before:,} to {after:,}. {how}; under DDP each of the {ranks} ranks takes {spread.batch_size:,} for itself.",
+            f"The global batch was multiplied by {after / before:g}, from {before:,} to {after:,}. {how}; under "
+            f"DDP each of the {ranks} ranks takes {spread.batch_size:,} for itself.",
             f"Give each rank a batch of {max(1, round(matching)):,} to match"
             + ("." if matching == int(matching) else ", as nearly as a whole number can."),
         )

@@ -78,7 +78,8 @@ class _Machine:
         self.position = 0
 
     def run(self, at: int) -> tuple[Any, int]:
-        # The opcodes that every tensor needs are inline and in order of frequency: this loop is most of an index's cost.
+        # The opcodes that every tensor needs are inline and in order of frequency: this loop is most of an index's
+        # cost.
         data, stack, marks, memo, builder = self.data, self.stack, self.marks, self.memo, self.builder
         push, pop = stack.append, stack.pop
         try:

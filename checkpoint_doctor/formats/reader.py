@@ -48,7 +48,8 @@ def read_whole_index(path: PathLike) -> Index:
     for damage in index.damage:
         error = TruncatedError if damage.code == "truncated" else DamagedError
         raise error(
-            f"{index.path} is {'truncated' if damage.code == 'truncated' else 'damaged'}: {damage.message}. Use an earlier checkpoint: latest_checkpoint(folder) finds the newest whole one."
+            f"{index.path} is {'truncated' if damage.code == 'truncated' else 'damaged'}: {damage.message}. Use "
+            "an earlier checkpoint: latest_checkpoint(folder) finds the newest whole one."
         )
     return index
 

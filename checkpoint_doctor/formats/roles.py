@@ -143,7 +143,7 @@ def _is_rng(path: KeyPath, node: Any) -> bool:
 
 
 def _loose_weights(root: Any) -> dict[str, Any]:
-    """Weights that lie at the top level among other entries, as after `state = model.state_dict(); state["epoch"] = 3`."""
+    """Top-level weights among other entries, as after `state = model.state_dict(); state["epoch"] = 3`."""
     metadata = getattr(root, "_metadata", None)
     loose = OrderedDict(
         (key, value)

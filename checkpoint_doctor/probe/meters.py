@@ -63,7 +63,7 @@ def host_growth(interval: float = 0.004) -> Iterator[dict[str, int]]:
 
 
 def nvidia_smi_bytes() -> dict[str, int]:
-    """This process's memory on each GPU, by the GPU's UUID. Empty where the driver does not know our pid, as in most containers."""
+    """This process's memory by GPU UUID. Empty where the driver does not know our pid, as in most containers."""
     try:
         import pynvml
 

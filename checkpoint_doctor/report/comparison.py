@@ -6,7 +6,7 @@ from ..core.results import Comparison, Trial
 from ..core.strategies import AS_WRITTEN
 from ..core.text import format_size, listing
 from ..diagnose.comparison import CAUSES, memory_name
-from ..diagnose.trials import extra_bytes, tolerance
+from ..diagnose.trials import need, tolerance
 from .document import (
     BarChart,
     Block,
@@ -50,27 +50,19 @@ def comparison_document(result: Comparison, show_code: bool = False) -> Document
 
 def _causes(result: Comparison) -> list[Block]:
     subject = result.trial(result.subject)
-    if subject is None:
-        return []
-    small = tolerance(result.trials[0])
-    located = {item.code: item for item in reversed(result.findings) if item.location}
-    rows = []
-    for cause in sorted(subject.causes, key=lambda cause: -cause.bytes):
-        text = CAUSES[cause.code][0]
-        if subject.strategy == AS_WRITTEN and cause.code in ("checkpoint-retained", "optimizer-state-cast"):
-            places = [
-                f"{item.location} is still held by {f'`{item.holder}`' if item.holder else 'something unnamed'}"
-                for item in result.findings
-                if item.code == "checkpoint-retained"
-            ]
-            text = (
-                f"the checkpoint loaded at {'; the one at '.join(places)}"
-                if cause.code in located and cause.code == "checkpoint-retained"
-                else text
-            )
-        if abs(cause.bytes) > small:
-            rows.append((format_size(cause.bytes, signed=True), text))
+    causes = sorted(subject.causes if subject else [], key=lambda cause: -cause.bytes)
+    rows = [
+        (format_size(cause.bytes, signed=True), _cause_text(result, cause.code))
+        for cause in causes
+        if abs(cause.bytes) > tolerance(result.trials[0])
+    ]
     return [Facts(rows)] if rows else []
+
+
+def _cause_text(result: Comparison, code: str) -> str:
+    located = [item for item in result.findings if item.code == code == "checkpoint-retained" and item.location]
+    places = [f"{item.location} is still held" + (f" by `{item.holder}`" if item.holder else "") for item in located]
+    return f"the checkpoint loaded at {'; the one at '.join(places)}" if places else CAUSES[code][0]
 
 
 def _device_table(result: Comparison, trials: list[Trial]) -> Table:
@@ -146,13 +138,12 @@ def _searches(trials: list[Trial]) -> list[Block]:
 
 def _about(trial: Trial) -> str:
     if trial.status != "ok":
-        return f"{trial.summary}: {'skipped, ' + str(trial.reason) if trial.status == 'skipped' else 'out of memory' if trial.status == 'oom' else 'failed'}"
-    outcome = {
-        True: ": no extra",
-        False: f": {format_size(max(extra_bytes(trial), trial.extra_allocated_bytes or 0))} extra",
-        None: "",
-    }[trial.removes_extra]
-    return f"{trial.summary}{outcome}" + (f". * Never recommended: {trial.caveat}" if trial.caveat else "")
+        outcome = {"skipped": f"skipped, {trial.reason}", "oom": "out of memory", "failed": "failed"}[trial.status]
+    elif trial.removes_extra is None:
+        outcome = "trains"
+    else:
+        outcome = "no extra" if trial.removes_extra else f"{format_size(need(trial))} extra"
+    return f"{trial.summary}: {outcome}" + (f". * Never recommended: {trial.caveat}" if trial.caveat else "")
 
 
 def _charts(result: Comparison) -> list[Block]:
@@ -204,5 +195,6 @@ def _fix(result: Comparison) -> list[Block]:
     if result.tied and result.trial(AS_WRITTEN):
         text += f" {listing(result.tied, 8)} did as well, with a larger edit."
     elif result.tied:
-        text += f" On {memory_name(result.device)} it ties with {listing(result.tied, 8)}; of these it needs the least host memory."
+        text += f" On {memory_name(result.device)} it ties with {listing(result.tied, 8)};"
+        text += " of these it needs the least host memory."
     return [Heading(f"Fix: {best.strategy}"), Code(result.fix), Paragraph(text)]

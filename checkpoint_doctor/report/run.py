@@ -145,7 +145,8 @@ def _loads(rank: Rank) -> list[Block]:
         rows.append(
             (
                 load["location"] or "unknown line",
-                f"{load['kind']} of {load['path'] or 'a buffer'}{f': {sizes}' if sizes else ''}, in {seconds(load['seconds'])} s",
+                f"{load['kind']} of {load['path'] or 'a buffer'}{f': {sizes}' if sizes else ''}, in "
+                f"{seconds(load['seconds'])} s",
             )
         )
     return [Heading("Checkpoints loaded"), Facts(rows)] if rows else []

@@ -27,7 +27,8 @@ def choose(job: Job, target: Target, taken: list[Section]) -> tuple[Section, Ste
         held = listing((f"{section.key!r} ({section.role})" for section in job.index.sections), 10) or "no sections"
         wanted = f"no entry {target.key!r}" if target.key else f"no {target.role} state"
         raise MismatchError(
-            f"The checkpoint has {wanted} for {target.name}. It holds {held}. Give the right key {how}, or leave {target.name} out."
+            f"The checkpoint has {wanted} for {target.name}. It holds {held}. Give the right key {how}, or leave "
+            f"{target.name} out."
         )
     fitting = [section for section in candidates if _fits(job, target, section)]
     if len(fitting) != 1:

@@ -1,4 +1,4 @@
-"""The harmless classes that come back as themselves. Each is rebuilt from checked data, never by the file's own call."""
+"""Harmless classes that come back as themselves. Each is rebuilt from checked data, never by the file's own call."""
 
 import argparse
 import collections

@@ -164,7 +164,7 @@ class OptimizerStep:
 
 
 def load_late(load_state_dict: Any, optimizer: Any, state_dict: dict[str, Any]) -> None:
-    """Late placement for a state dict that is already in host memory. An optimizer not known to allow it loads as usual."""
+    """Late placement for a state dict in host memory. An optimizer not known to allow it loads as usual."""
     kind = stock_kind(optimizer)
     if kind is None or kind.eager_because or not takes_load_hooks(optimizer) or has_load_pre_hooks(optimizer):
         load_state_dict(optimizer, state_dict)

@@ -43,7 +43,8 @@ def match_state(
     _check_kind(optimizer, groups, state)
     if len(groups) != len(optimizer.param_groups):
         raise MismatchError(
-            f"it has {counted(len(groups), 'parameter group')} and this optimizer has {len(optimizer.param_groups)}. {_REBUILD}"
+            f"it has {counted(len(groups), 'parameter group')} and this optimizer has "
+            f"{len(optimizer.param_groups)}. {_REBUILD}"
         )
     match, position, kind = StateMatch(), 0, stock_kind(optimizer)
     for number, (live, group) in enumerate(zip(optimizer.param_groups, groups, strict=True)):
@@ -92,7 +93,8 @@ def _order(number: int, ours: list[Any], theirs: list[Any], strict: bool) -> lis
             raise MismatchError(f"group {number} differs from the saved one in {listing(odd)}. {_REBUILD}")
     if len(ours) != count:
         raise MismatchError(
-            f"group {number} has {counted(count, 'parameter')} in the file and {len(ours)} here. {_REBUILD}, with the same "
+            f"group {number} has {counted(count, 'parameter')} in the file and {len(ours)} here. {_REBUILD}, with "
+            "the same "
             "parameters frozen"
         )
     return list(range(count))

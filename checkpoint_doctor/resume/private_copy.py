@@ -103,7 +103,7 @@ def _reflink(names: dict[Storage, str], verify: bool, home: str) -> None:
 
 
 def _copy(names: dict[Storage, str], verify: bool, create: Callable[[], IO[bytes]] | None) -> _Moves:
-    """Read and check each storage, and write it out if there is somewhere to. Writers of one file would queue on its lock."""
+    """Read and check each storage, and write it out if asked. Each thread has a file: one would make them queue."""
     moves: _Moves = {}
     damaged = []
 

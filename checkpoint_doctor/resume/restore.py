@@ -79,7 +79,8 @@ def safe_resume(
     for cast in job.result.casts:
         if ITEM_BYTES[cast.restored] <= ITEM_BYTES[cast.saved]:
             warnings.warn(
-                f"{cast.count} tensors of {cast.section} were cast from {cast.saved} to {cast.restored}, which loses precision.",
+                f"{cast.count} tensors of {cast.section} were cast from {cast.saved} to {cast.restored}, which "
+                "loses precision.",
                 stacklevel=2,
             )
     return job.result

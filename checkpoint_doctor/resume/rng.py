@@ -60,7 +60,7 @@ class RngStep:
 
 
 def _this_ranks(job: Job, sections: list[Section], ranks: Ranks) -> dict[str, Any]:
-    """Each kind of generator's saved state. A rank with none of its own keeps its stream rather than repeat another's."""
+    """Saved state by kind. A rank with none of its own keeps its stream rather than repeat another's."""
     by_rank: dict[int, dict[str, Any]] = {}
     for section in sections:
         if job.index.header and section.key == "rng":

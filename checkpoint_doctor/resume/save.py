@@ -74,7 +74,8 @@ def _check_names(targets: list[Target], extras: Any) -> None:
     names = [HEADER_KEY, "rng", *(target.name for target in targets), *(extras or {})]
     if repeated := sorted({name for name in names if names.count(name) > 1}):
         raise UsageError(
-            f"The key {listing(map(repr, repeated))} is already used in the file. Rename it in extras or others. Nothing was written."
+            f"The key {listing(map(repr, repeated))} is already used in the file. Rename it in extras or others. "
+            "Nothing was written."
         )
 
 

@@ -52,7 +52,8 @@ class StatefulStep:
                 }
         elif names := sorted({node.name for _, node in walk(self.state) if isinstance(node, Placeholder | Global)}):
             raise MismatchError(
-                f"The checkpoint's {self.section.key!r} holds {listing(names)}, which would have to be imported. If you "
+                f"The checkpoint's {self.section.key!r} holds {listing(names)}, which would have to be imported. "
+                "If you "
                 "trust the file, allow that with torch.serialization.add_safe_globals."
             )
 

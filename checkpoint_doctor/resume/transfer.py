@@ -87,7 +87,7 @@ def _pinned_buffer() -> torch.Tensor:
 
 
 def pin_ahead(device: torch.device, nbytes: int) -> threading.Thread:
-    """Pinning takes as long as indexing, so it is done meanwhile. Torch keeps freed pinned blocks for the next to ask."""
+    """Pinning takes as long as indexing, so it is done meanwhile. Torch keeps freed pinned blocks for reuse."""
 
     def pin() -> None:
         with suppress(RuntimeError), torch.cuda.device(device):

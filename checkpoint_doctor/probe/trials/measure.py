@@ -38,7 +38,8 @@ class Trial:
         limit = self.job["memory_limit"]
         if self.device.type == "cpu" and limit and (reading["peak_allocated_bytes"] or 0) > limit:
             raise MemoryError(
-                f"tensors reached {format_size(reading['peak_allocated_bytes'])}, over the limit of {format_size(limit)}"
+                f"tensors reached {format_size(reading['peak_allocated_bytes'])}, over the limit of "
+                f"{format_size(limit)}"
             )
 
     def _resume(self, workload: Workload) -> None:
@@ -137,7 +138,7 @@ class Trial:
         return -(-storage.nbytes() // _BLOCK_BYTES) * _BLOCK_BYTES if self.device.type == "cuda" else storage.nbytes()
 
     def _restores_exactly(self, workload: Workload) -> bool | None:
-        """Resumes once more, over the trained state. Looking at the first resume would have changed what was measured."""
+        """Resumes once more, over the trained state. Looking at the first resume would have changed its memory."""
         if self.job["strategy"] == FRESH:
             return None
         self.variables.clear()

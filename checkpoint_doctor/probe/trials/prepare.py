@@ -32,7 +32,8 @@ def choose_device(name: str) -> torch.device:
     number = int(name.partition(":")[2] or 0)
     if number >= torch.cuda.device_count():
         raise UsageError(
-            f"There is no {name} here: torch {torch.__version__} sees {torch.cuda.device_count()} GPUs. Use --device cpu."
+            f"There is no {name} here: torch {torch.__version__} sees {torch.cuda.device_count()} GPUs. Use "
+            "--device cpu."
         )
     torch.cuda.set_device(number)
     return torch.device("cuda", number)
@@ -125,7 +126,8 @@ def _from_checkpoint(
         return content, index.path
     facts["subscripts"] = {role: section and f'["{role}"]' for role, section in sections.items()}
     facts["notes"].append(
-        "Plain torch.load cannot give this checkpoint's state dicts without running its code, so the trials load a copy of its tensors."
+        "Plain torch.load cannot give this checkpoint's state dicts without running its code, so the trials load "
+        "a copy of its tensors."
     )
     used_storages = storages([section.state for section in sections.values() if section])
     rest = [

@@ -47,7 +47,8 @@ def build_workload(build: Any, device: torch.device, batch_size: int | None) -> 
     devices = {param.device.type for group in workload.optimizer.param_groups for param in group["params"]}
     if device.type not in devices:
         raise UsageError(
-            f"The workload's parameters are on {', '.join(sorted(devices))}. Put the model on the `device` that it is given ({device})."
+            f"The workload's parameters are on {', '.join(sorted(devices))}. Put the model on the `device` that "
+            f"it is given ({device})."
         )
     return workload
 

@@ -1,4 +1,4 @@
-"""Walking autograd graphs. saved_tensors_hooks would be simpler, but installing it turns off autograd's in-place check."""
+"""Walking autograd graphs. saved_tensors_hooks would be simpler, but it turns off autograd's in-place check."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any

@@ -240,7 +240,10 @@ def _is_special(path: str) -> bool:
     return posix.access(path, os.F_OK) and (stat.S_ISFIFO(mode := posix.stat(path).st_mode) or stat.S_ISCHR(mode))
 
 
-_GUARDED = "open stat lstat access readlink chdir listxattr chmod utime truncate chown setxattr listdir scandir mkdir symlink unlink remove rmdir rename replace link"
+_GUARDED = (
+    "open stat lstat access readlink chdir listxattr chmod utime truncate chown setxattr listdir scandir mkdir "
+    "symlink unlink remove rmdir rename replace link"
+)
 
 
 def _standing_in(method: Callable[..., Any], original: Any) -> Any:

@@ -65,8 +65,8 @@ class Slot:
     key: Any
     kind: str
     parent: "Slot | None" = None
-    # Of a variable: "global", or "local of train()".
-    scope: str = ""
+    # Of a local variable.
+    function: str = ""
     # The dict or list that holds the reference, where it can be assigned to.
     table: Any = None
     depth: int = 0
@@ -82,9 +82,9 @@ class Slot:
 
     @property
     def description(self) -> str:
-        if self.parent is None:
-            return f"the {self.scope.replace('local', f'local `{self.name}`') if 'local' in self.scope else f'global `{self.name}`'}"
-        return f"the {'attribute' if self.kind == 'attribute' else 'container slot'} `{self.name}`"
+        if self.parent is not None:
+            return f"the {'attribute' if self.kind == 'attribute' else 'container slot'} `{self.name}`"
+        return f"the local `{self.name}` of {self.function}()" if self.function else f"the global `{self.name}`"
 
 
 def is_tensor(value: Any) -> bool:
@@ -124,14 +124,14 @@ def roots(everywhere: bool) -> Iterator[Slot]:
             if is_own == users and (users or everywhere) and not name.startswith(_SKIPPED_PACKAGES):
                 prefix = "" if name in ("__main__", "__mp_main__") else f"{name}."
                 yield from (
-                    Slot(value, prefix + key, "variable", None, "global", table if not prefix else None)
+                    Slot(value, prefix + key, "variable", None, "", table if not prefix else None)
                     for key, value in list(table.items())
                     if not key.startswith("__")
                 )
         for frame in functions:
             if is_users(frame.f_code.co_filename) == users:
-                scope = f"local of {frame.f_code.co_name}()"
-                yield from (Slot(value, key, "variable", None, scope) for key, value in _locals_of(frame).items())
+                function = frame.f_code.co_name
+                yield from (Slot(value, key, "variable", None, function) for key, value in _locals_of(frame).items())
 
 
 @functools.lru_cache(maxsize=4096)
