@@ -94,7 +94,7 @@ def test_other_classes_stay_inert(path, tmp_path):
 def test_a_class_that_the_caller_allowed(path):
     torch.save({"config": Config(3, torch.ones(1))}, path)
     assert safe_resume(path).extras["config"].state["width"] == 3
-    before = torch.serialization.get_safe_globals()
+    before = list(torch.serialization.get_safe_globals())
     torch.serialization.add_safe_globals([Config])
     try:
         assert safe_resume(path).extras["config"] == Config(3, torch.ones(1))

@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from support import LOOP_WEIGHTS, SAMPLES, codes, doctor_json, finding, line_of, script, watch
+from support import LOOP_WEIGHTS, SAMPLES, codes, doctor_json, finding, line_of, script, torchrun, watch
 
 HOLDERS = """
 import types
@@ -139,3 +139,9 @@ def test_a_cache_that_fragments(tmp_path):
     result = watch(script(tmp_path, body), env={"DEVICE": "cuda"})
     assert codes(result, "warning") == {"cache-growth"}
     assert finding(result, "cache-growth")["bytes"] == pytest.approx(2**25, rel=0.1)
+
+
+def test_a_rank_that_holds_more_than_the_others(tmp_path):
+    path = script(tmp_path, "extra = torch.ones(2**21 * int(os.environ['RANK']))\nstep(); step()")
+    found = finding(watch(*torchrun(2), path), "rank-imbalance")
+    assert (found["bytes"], found["message"]) == (2**23, "Rank 1 peaks 8.0 MiB above rank 0, mostly in other tensors.")

@@ -88,6 +88,7 @@ def test_get_optimizer_state_dict(pair):
     assert_same(*(get_optimizer_state_dict(*run) for run in pair), devices=False)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.5", reason="torch 2.4 cannot compile a step over a subclass of dict")
 def test_a_compiled_step(pair):
     for model, optimizer in pair:
         torch.compiler.reset()

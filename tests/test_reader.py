@@ -96,11 +96,12 @@ def test_every_kind_of_tensor(path):
             dense, torch.rand(4) + 0.1, torch.zeros(4, dtype=torch.long), 0, torch.qint8
         ),
         "fp8": dense.to(torch.float8_e4m3fn),
-        "uint16": dense.to(torch.uint16),
         "negated": torch.randn(3, dtype=torch.complex64).conj().imag,
         "with attributes": torch.ones(2),
     }
     saved["with attributes"].note = "x"
+    if torch.__version__ >= "2.6":
+        saved["uint16"] = dense.to(torch.uint16)
     torch.save({**saved, "meta": torch.empty(10**6, 10**6, device="meta")}, path)
     loaded = load_all(path)
     assert loaded.pop("meta").is_meta

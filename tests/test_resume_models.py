@@ -234,6 +234,7 @@ def test_a_pickled_half_module_under_ema(path, monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.skipif(not hasattr(torch.jit, "save"), reason="this torch cannot write TorchScript")
 def test_a_torchscript_archive(path):
     model, again = trained()[0], net(seed=1)
     torch.jit.save(torch.jit.script(model), path)

@@ -73,6 +73,10 @@ def test_saved_tensors_are_found_and_never_unpacked_through_a_hook():
     assert list(probing.saved_tensors(packed.grad_fn, hooks_in_use=not probing.shows_unpack_hooks())) == []
 
 
+def test_the_parts_of_a_sparse_tensor():
+    assert [storage.nbytes() for storage in storages_of(torch.ones(3).to_sparse())] == [24, 12]
+
+
 def test_the_output_watcher_sees_results():
     seen = []
     with probing.OutputWatcher(seen.append):

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from ..core.tree import walk
+from .torch_internals import dense_parts
 
 _DIGEST_ELEMENTS = 2**22
 _SAME_WIDTH_INTEGER = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -14,12 +15,9 @@ _SAME_WIDTH_INTEGER = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.
 def storages_of(tensor: Any) -> Iterator[torch.UntypedStorage]:
     """The storages that hold a tensor's bytes. None for a tensor that has none."""
     try:
-        if hasattr(tensor, "_local_tensor"):
-            yield from storages_of(tensor._local_tensor)
-        elif tensor.layout == torch.sparse_coo:
-            yield from (part.untyped_storage() for part in (tensor._indices(), tensor._values()))
-        elif type(tensor).__name__ != "FakeTensor" and (storage := tensor.untyped_storage()).data_ptr():
-            yield storage
+        for part in dense_parts(tensor):
+            if (storage := part.untyped_storage()).data_ptr():
+                yield storage
     except (RuntimeError, NotImplementedError, ValueError):
         return
 

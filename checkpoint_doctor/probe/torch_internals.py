@@ -24,18 +24,29 @@ def cpu_allocations() -> Iterator[list[int]]:
     changes += [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
 
 
+def local_part(tensor: Any) -> Any:
+    """A DTensor's shard, with no dispatch and no communication. Any other tensor as it is."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def dense_parts(tensor: Any) -> list[Any]:
+    """The plain tensors that hold a tensor's bytes. A compiler's fake tensor has none."""
+    tensor = local_part(tensor)
+    if tensor.layout == torch.sparse_coo:
+        return [tensor._indices(), tensor._values()]
+    return [] if type(tensor).__name__ == "FakeTensor" else [tensor]
+
+
 def redirect_file_access(for_writing: Callable[[Any], Any], for_reading: Callable[[Any], Any]) -> None:
     """Torch's zip writer, its TorchScript writer and its mmap open files in C++, out of reach of Python's guards."""
 
     def redirected(method: Any) -> Any:
         return lambda self, name, *args, **options: method(self, for_writing(name), *args, **options)
 
-    for cls, name in (
-        (torch._C.PyTorchFileWriter, "__init__"),
-        (torch._C.ScriptModule, "save"),
-        (torch._C.ScriptFunction, "save"),
-    ):
-        setattr(cls, name, redirected(getattr(cls, name)))
+    for owner, name in (("PyTorchFileWriter", "__init__"), ("ScriptModule", "save"), ("ScriptFunction", "save")):
+        # TorchScript is being removed from torch.
+        if (cls := getattr(torch._C, owner, None)) and hasattr(cls, name):
+            setattr(cls, name, redirected(getattr(cls, name)))
     load = torch.load
     torch.load = functools.wraps(load)(lambda f, *args, **options: load(for_reading(f), *args, **options))
 

@@ -18,7 +18,10 @@ torch.save(ones * 2, Path("link.pt"))
 assert torch.load("old/1.pt").sum() == 6
 save_file({"a": ones}, "model.safetensors")
 assert torch.equal(load_file("model.safetensors")["a"], ones)
-torch.jit.save(torch.jit.trace(torch.nn.Identity(), ones), "script.pt")
+if hasattr(torch.jit, "save"):
+    torch.jit.save(torch.jit.trace(torch.nn.Identity(), ones), "script.pt")
+else:
+    torch.save(ones, "script.pt")
 np.save("array.npy", np.ones(2))
 with open("log.txt", "a") as log:
     log.write("more")

@@ -13,6 +13,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 from support import assert_same, plain_save, train
 
 from checkpoint_doctor import CheckpointError, safe_resume, save_checkpoint
+from checkpoint_doctor.probe.torch_internals import local_part
 from checkpoint_doctor.resume import shards, transfer
 
 scenario, device, folder = sys.argv[1], sys.argv[2], Path(sys.argv[3])
@@ -99,6 +100,7 @@ def fsdp_save():
     reference = whole(*first)
     if rank == 0:
         torch.save(reference, folder / "reference.pt")
+    assert local_part(first[0][0].weight).shape == first[0][0].weight.to_local().shape
     expected = train(*first)
     chunks, unpack = [], shards.unpack
     shards.unpack = lambda chunk: chunks.append(chunk) or unpack(chunk)

@@ -24,7 +24,7 @@ assert (list(dict.fromkeys(calls)), type(compiled)) == (["step", "compile"], int
 
 internals.redirect_file_access(lambda name: f"{name}.moved", lambda name: f"{name}.moved")
 torch.save(1, "a")
-torch.jit.save(torch.jit.script(torch.nn.Identity()), "b")
+torch.jit.save(torch.jit.script(torch.nn.Identity()), "b") if hasattr(torch.jit, "save") else torch.save(1, "b")
 assert (sorted(os.listdir()), torch.load("a", weights_only=True)) == (["a.moved", "b.moved"], 1)
 
 if torch.cuda.is_available():

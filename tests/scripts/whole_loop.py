@@ -2,9 +2,11 @@
 
 import argparse
 import random
+from importlib.metadata import version
 
 import numpy as np
 import torch
+from packaging.version import Version
 from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torchdata.stateful_dataloader import StatefulDataLoader
@@ -28,7 +30,9 @@ optimizer = torch.optim.AdamW(model.parameters())
 scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: np.cos(step / 10))
 scaler = torch.amp.GradScaler(args.device, init_scale=16.0, growth_interval=3)
 data = torch.arange(4.0 * 64).view(64, 4).sin()
-loader = StatefulDataLoader(data, batch_size=4, shuffle=True, generator=torch.Generator().manual_seed(5))
+# Earlier versions of torchdata do not restore a shuffle.
+shuffle = Version(version("torchdata")) >= Version("0.11")
+loader = StatefulDataLoader(data, batch_size=4, shuffle=shuffle, generator=torch.Generator().manual_seed(5))
 objects = {"scheduler": scheduler, "scaler": scaler, "others": {"ema": ema, "loader": loader}}
 
 done = safe_resume(args.resume, model, optimizer, placement="late", **objects).extras["step"] if args.resume else 0

@@ -10,7 +10,7 @@ from ...core.probe_plan import TRAINING, ProbePlan
 from ...core.recording import Writer
 from ..meters import environment, host_memory, is_out_of_memory, limit_memory
 from ..tensors import tensors_in
-from ..torch_internals import AllocatorStats
+from ..torch_internals import AllocatorStats, local_part
 from . import ending, settings
 from .graph import Graphs
 from .loading import Loading
@@ -121,7 +121,7 @@ class Session:
             and outputs[0].numel() == 1
             and not outputs[0].is_complex()
         ):
-            self._step["loss"] = self._step.get("loss", 0.0) + getattr(outputs[0], "_local_tensor", outputs[0]).item()
+            self._step["loss"] = self._step.get("loss", 0.0) + local_part(outputs[0]).item()
         return handles
 
     def before_step(self, optimizer: Any) -> None:

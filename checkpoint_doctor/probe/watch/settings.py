@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from ..tensors import tensors_in
+from ..torch_internals import local_part
 from .training import parameters_of, state_entries
 
 _GLOBAL_SETTINGS = {
@@ -99,7 +100,7 @@ def checksum(tensors: Iterable[torch.Tensor | None], start: int = 0) -> int:
     """Computed on the host, so that it allocates nothing on the device that is being measured."""
     for tensor in tensors:
         if tensor is not None:
-            local = getattr(tensor, "_local_tensor", tensor).detach().cpu()
+            local = local_part(tensor).detach().cpu()
             dense = local.to_dense().resolve_conj().clone(memory_format=torch.contiguous_format)
             start = zlib.crc32((ctypes.c_char * dense.nbytes).from_address(dense.data_ptr()), start)
     return start
