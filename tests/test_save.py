@@ -49,6 +49,17 @@ def test_the_sample_of_format_version_1_opens_whole():
     assert torch.equal(torch.rand(3), torch.rand(3, generator=torch.Generator().manual_seed(11)))
 
 
+def test_the_sharded_sample_of_format_version_1_opens_whole():
+    model = torch.nn.Linear(1, 3, bias=False)
+    optimizer = torch.optim.SGD(model.parameters(), momentum=0.5)
+    resumed = safe_resume(SAMPLES / "sharded-v1", model, optimizer)
+    assert (model.weight.tolist(), optimizer.state[model.weight]["momentum_buffer"].tolist()) == (
+        [[0], [1], [2]],
+        [[1]] * 3,
+    )
+    assert (resumed.extras, resumed.rng_restored, optimizer.param_groups[0]["lr"]) == ({"out": Path("runs/a")}, True, 1)
+
+
 def test_a_newer_format_version_is_refused(path):
     torch.save({"checkpoint_doctor": {"format_version": 2}}, path)
     with pytest.raises(CheckpointError, match="Upgrade checkpoint-doctor"):

@@ -128,9 +128,14 @@ def _verdict(result: RunReport, recording: Recording) -> str:
         sentences.append("No problem found.")
     fullest = max(result.ranks, key=lambda rank: rank.peak_allocated_bytes or 0, default=None)
     if fullest and fullest.peak_allocated_bytes is not None:
+        sampled = (
+            f" ({len(fullest.timeline)} of them measured)"
+            if fullest.device == "cpu" and len(fullest.timeline) < fullest.steps
+            else ""
+        )
         phase = training_findings.phase_name(max(fullest.phases, key=fullest.phases.__getitem__))
         sentences.append(
-            f"Over {counted(fullest.steps, 'step')}, training peaked at "
+            f"Over {counted(fullest.steps, 'step')}{sampled}, training peaked at "
             f"{format_size(fullest.peak_allocated_bytes)} allocated, in {phase}."
         )
     return " ".join(sentences)

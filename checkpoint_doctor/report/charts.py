@@ -20,7 +20,7 @@ _SETTINGS: Any = {
     "axes.spines.right": False,
 }
 # Lines that coincide must both stay visible.
-_DASHES = ["-", "--", "-.", ":"]
+_STROKES = [("-", 3.5), ("--", 1.8), (":", 1.8), ("-.", 1.2)]
 
 
 def chart_svg(chart: LineChart | BarChart, narrow: bool) -> bytes:
@@ -55,10 +55,15 @@ def _label(text: str) -> str:
 
 def _lines(axes: Any, chart: LineChart, narrow: bool) -> dict[str, Any]:
     handles = {}
-    for (name, points), dashes in zip(chart.series.items(), itertools.cycle(_DASHES)):
+    for (name, points), (dashes, width) in zip(chart.series.items(), itertools.cycle(_STROKES)):
         marker = "o" if len(points) <= 30 else None
         (handles[name],) = axes.plot(
-            [x for x, _ in points], [y / MIB for _, y in points], linestyle=dashes, marker=marker, markersize=4
+            [x for x, _ in points],
+            [y / MIB for _, y in points],
+            linestyle=dashes,
+            linewidth=width,
+            marker=marker,
+            markersize=4,
         )
     for name, position in chart.marks.items():
         axes.axvline(position, color="#818b98", linewidth=1, linestyle=":")

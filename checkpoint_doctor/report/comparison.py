@@ -84,7 +84,7 @@ def _device_table(result: Comparison, trials: list[Trial]) -> Table:
         ]
         for trial in trials
     ]
-    headers = ["\nstrategy", "load\npeak", "peak\nallocated", "\nextra", "peak\nreserved", "\nextra", "nvidia\n-smi"]
+    headers = ["\nstrategy", "load\npeak", "peak\nallocated", "\nextra", "peak\nreserved", "\nextra", "nvidia-\nsmi"]
     return without_empty_columns(Table(headers, rows, "lrrrrrr"))
 
 

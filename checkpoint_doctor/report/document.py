@@ -33,6 +33,10 @@ class Table:
     # The column to shorten where a terminal is too narrow.
     clips: int | None = None
 
+    @property
+    def one_line_headers(self) -> list[str]:
+        return [" ".join(header.replace("-\n", "-").split()) for header in self.headers]
+
 
 @dataclass
 class Code:

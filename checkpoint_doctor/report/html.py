@@ -53,7 +53,7 @@ def _block(block: Block) -> str:
             for item in block.items
         )
     if isinstance(block, Table):
-        head = _row("th", [header.replace("\n", " ") for header in block.headers], block.align)
+        head = _row("th", block.one_line_headers, block.align)
         rows = "".join(_row("td", row, block.align) for row in block.rows)
         return f'<div class="scroll"><table><thead>{head}</thead><tbody>{rows}</tbody></table></div>' if rows else ""
     wide, narrow = (base64.b64encode(chart_svg(block, narrow)).decode() for narrow in (False, True))

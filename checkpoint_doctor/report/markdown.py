@@ -37,7 +37,7 @@ def _block(block: Block) -> str:
             for item in block.items
         )
     if isinstance(block, Table) and block.rows:
-        headers = [escape(header.replace("\n", " ").strip()) for header in block.headers]
+        headers = list(map(escape, block.one_line_headers))
         rule = [":--" if letter == "l" else "--:" for letter in block.align]
         return "\n".join(
             f"| {' | '.join(row)} |" for row in [headers, rule, *([escape(cell) for cell in row] for row in block.rows)]

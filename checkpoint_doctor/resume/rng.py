@@ -77,7 +77,9 @@ def _this_ranks(job: Job, sections: list[Section], ranks: Ranks) -> dict[str, An
                     states[kind] = value
     if by_rank and len(by_rank) != ranks.world_size:
         kept = "" if ranks.rank in by_rank else " This rank's generators are left as they were."
-        job.result.notes.append(f"RNG state was saved for {len(by_rank)} of these {ranks.world_size} ranks.{kept}")
+        job.result.notes.append(
+            f"RNG state was saved by {len(by_rank)} ranks, and there are now {ranks.world_size}.{kept}"
+        )
     return by_rank.get(ranks.rank, {})
 
 

@@ -62,8 +62,10 @@ class Sampling:
             self._take_census(step)
             self._spent += time.perf_counter() - started
         following = step + 1
+        follows_growth = self._on_cpu and self.census.saw_growth and following >= _SPACING * self._last_census
         self.phases.detailed = (
-            following <= _FIRST_STEPS
+            follows_growth
+            or following <= _FIRST_STEPS
             or _is_power_of(following, 2 if self._on_cpu else 4)
             or following == self.last_step
         )
