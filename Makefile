@@ -19,7 +19,7 @@ demo: $(VENV)/.base
 	$(BIN)/ckpt-doctor compare-resume
 
 test: setup
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 2 --dist worksteal
 
 lint: setup
 	$(BIN)/ruff check .

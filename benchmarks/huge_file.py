@@ -1,6 +1,6 @@
 """Host memory while restoring one huge parameter and its momentum, beside torch.load.
 
-python benchmarks/huge_file.py [--gigabytes 42]
+python benchmarks/huge_file.py [--gigabytes 41]
 """
 
 import argparse
@@ -42,7 +42,7 @@ def measure(restore: functools.partial[None], folder: Path, elements: int) -> st
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--gigabytes", type=float, default=42.0)
+    parser.add_argument("--gigabytes", type=float, default=41.0)
     args = parser.parse_args()
     elements = int(args.gigabytes * 1e9 / 8)
     paths = {

@@ -4,6 +4,7 @@ import builtins
 import contextlib
 import errno
 import functools
+import glob
 import io
 import os
 import pathlib
@@ -253,17 +254,24 @@ def _standing_in(method: Callable[..., Any], original: Any) -> Any:
 
 def install(folder: str, after_import: Callable[[str, Callable[[Any], None]], None]) -> None:
     guard = Guard(folder)
-    accessor = getattr(pathlib, "_NormalAccessor", None)
+    # Python 3.10's pathlib and 3.13's glob keep their own references.
+    keepers = [
+        getattr(pathlib, "_NormalAccessor", None),
+        getattr(glob, "_Globber", None),
+        getattr(glob, "_StringGlobber", None),
+    ]
     builtins.open = io.open = _standing_in(guard.file_open, io.open)
+    if keepers[0] is not None:
+        keepers[0].open = staticmethod(io.open)
     for name in filter(functools.partial(hasattr, os), _GUARDED.split()):
         original = getattr(os, name)
         setattr(os, name, guarded := _standing_in(getattr(guard, name), original))
         for supported in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
             if original in supported:
                 supported.add(guarded)
-        # Python 3.10's pathlib keeps its own references.
-        if hasattr(accessor, name):
-            setattr(accessor, name, io.open if name == "open" else guarded)
+        for keeper in keepers:
+            if getattr(keeper, name, None) is original:
+                setattr(keeper, name, staticmethod(guarded))
     # Walking by descriptor would list the real folder, and not the script's view of it.
     vars(shutil).update(_use_fd_functions=False, _rmtree_impl=vars(shutil)["_rmtree_unsafe"])
     sys.addaudithook(guard.refuse_unguarded)
