@@ -19,6 +19,7 @@ demo: $(VENV)/.base
 	$(BIN)/ckpt-doctor compare-resume
 
 test: setup
+	$(BIN)/python -m compileall -q checkpoint_doctor
 	$(BIN)/pytest -q -n 2 --dist worksteal
 
 lint: setup
