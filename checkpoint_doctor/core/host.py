@@ -1,10 +1,15 @@
-"""How much host memory is left."""
+"""How much host memory is left, and how many ranks share it."""
 
 import contextlib
 import os
 
 # Under /sys/fs/cgroup, for versions 2 and 1: the folder, the limit's file, the usage's file.
 _CGROUP_FILES = (("", "memory.max", "memory.current"), ("/memory", "memory.limit_in_bytes", "memory.usage_in_bytes"))
+
+
+def ranks_on_this_host() -> int:
+    count = os.environ.get("LOCAL_WORLD_SIZE", "")
+    return max(1, int(count)) if count.isdecimal() else 1
 
 
 def _text(path: str) -> str:

@@ -24,10 +24,9 @@ class Piece:
     storage: Storage
     start: int
     nbytes: int
-    saved: DenseTensor | None = None
     target: torch.Tensor | None = None
-    # The file's bytes are exactly the target's, in the same order.
-    verbatim: bool = False
+    # How to read the bytes, where they need converting. Otherwise they are exactly the flat target's.
+    layout: DenseTensor | None = None
     checked: bool = False
     crc32: int = 0
 
@@ -42,7 +41,13 @@ def split(saved: DenseTensor, target: torch.Tensor, limit: int) -> Iterator[Piec
     """Slices along the dimension that is outermost in the file, so that each piece is one short read."""
     assert saved.storage is not None
     span, item = saved.span_bytes, ITEM_BYTES[saved.dtype]
-    if span > max(limit, item):
+    if not span:
+        return
+    if _is_verbatim(saved, target):
+        flat, length = target.as_strided((span // item,), (1,)), max(1, limit // item)
+        for number, part in enumerate(flat.split(length) if span > limit else [flat]):
+            yield Piece(saved.storage, (saved.offset + number * length) * item, part.nbytes, part)
+    elif span > max(limit, item):
         step, dim = max((step, dim) for dim, step in enumerate(saved.stride) if saved.shape[dim] > 1)
         size = saved.shape[dim]
         row_span = span - (size - 1) * step * item
@@ -50,8 +55,8 @@ def split(saved: DenseTensor, target: torch.Tensor, limit: int) -> Iterator[Piec
         for start in range(0, size, rows):
             length = min(rows, size - start)
             yield from split(narrow(saved, dim, start, length), target.narrow(dim, start, length), limit)
-    elif span:
-        yield Piece(saved.storage, saved.offset * item, span, saved, target, _is_verbatim(saved, target))
+    else:
+        yield Piece(saved.storage, saved.offset * item, span, target, saved)
 
 
 def _is_verbatim(saved: DenseTensor, target: torch.Tensor) -> bool:

@@ -16,7 +16,7 @@ import psutil
 from zlib_ng.zlib_ng import crc32
 
 from ..core.errors import CheckpointError, DamagedError
-from ..core.host import host_free_bytes
+from ..core.host import host_free_bytes, ranks_on_this_host
 from ..core.index import Source, Storage
 from ..core.scratch import SCRATCH_VARIABLE, scratch_folder
 from ..core.text import GIB, format_size, listing
@@ -57,9 +57,7 @@ def _places(nbytes: int, home: str) -> Iterator[tuple[str, Callable[[], IO[bytes
     for folder in [chosen] if chosen else [tempfile.gettempdir(), "/var/tmp", home]:
         if _has_room_on_disk(folder, nbytes):
             yield f"an unlinked file in {folder}", lambda folder=folder: _unlinked(folder)  # type: ignore[misc]
-    if hasattr(os, "memfd_create") and 2 * nbytes < (host_free_bytes() or 0) // int(
-        os.environ.get("LOCAL_WORLD_SIZE", "1")
-    ):
+    if hasattr(os, "memfd_create") and 2 * nbytes < (host_free_bytes() or 0) // ranks_on_this_host():
         yield "host memory", lambda: os.fdopen(os.memfd_create("checkpoint-doctor"), "r+b", buffering=0)
 
 

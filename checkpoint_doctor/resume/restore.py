@@ -20,7 +20,6 @@ from .ranks import Ranks
 from .result import Resumed
 from .rng import RngStep
 from .targets import Target, cuda_device, parameter_names, targets_of
-from .transfer import pin_ahead
 
 Keys = str | Sequence[str] | None
 _UNCHANGED = "Nothing was changed."
@@ -66,7 +65,7 @@ def safe_resume(
         {"model": model_key, "optimizer": optimizer_key, "scheduler": scheduler_key, "scaler": scaler_key},
     )
     ranks = Ranks(collective and bool(targets))
-    with ranks.all_or_none(), collector_paused(), _buffers_being_pinned(targets):
+    with ranks.all_or_none(), collector_paused():
         job = Job(read_whole_index(path), strict, verify, placement, state_dtype)
         with _explained(job, _UNCHANGED):
             steps = _plan(job, targets, ranks, rng, rng_key)
@@ -84,19 +83,6 @@ def safe_resume(
                 stacklevel=2,
             )
     return job.result
-
-
-@contextmanager
-def _buffers_being_pinned(targets: list[Target]) -> Iterator[None]:
-    device = cuda_device(targets)
-    weights = [param for target in targets if target.role == "model" for param in target.live.parameters()]
-    nbytes = sum(param.numel() * param.itemsize for param in weights if not torch.nn.parameter.is_lazy(param))
-    pinning = pin_ahead(device, nbytes) if device else None
-    try:
-        yield
-    finally:
-        if pinning:
-            pinning.join()
 
 
 def _apply(name: str, step: Step) -> None:

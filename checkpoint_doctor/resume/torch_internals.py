@@ -18,6 +18,8 @@ _VALUE_BLIND = (
     "torch.distributed.fsdp._fully_shard.",
     "torch.distributed._composable.",
 )
+# cudaHostRegisterPortable
+_FOR_EVERY_GPU = 1
 _HOOK_TABLES = ("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks")
 
 
@@ -95,6 +97,8 @@ def is_state_dict_frame(frame: types.FrameType) -> bool:
 
 
 def is_dtensor(value: Any) -> bool:
+    if type(value) in (torch.Tensor, nn.Parameter):
+        return False
     # Importing DTensor takes a second, and there can be none before something else has.
     return any(isinstance(value, module.DTensor) for module in _dtensor_modules())
 
@@ -112,6 +116,16 @@ def local_shard(tensor: Any) -> tuple[torch.Tensor, tuple[int, ...]]:
     )
     _, offsets = utils.compute_local_shape_and_global_offset(tensor.shape, tensor.device_mesh, tensor.placements)
     return tensor.detach().to_local(), tuple(offsets)
+
+
+def pin_host_memory(address: int, nbytes: int) -> bool:
+    runtime: Any = torch.cuda.cudart()
+    return int(runtime.cudaHostRegister(address, nbytes, _FOR_EVERY_GPU)) == 0
+
+
+def unpin_host_memory(address: int) -> None:
+    runtime: Any = torch.cuda.cudart()
+    runtime.cudaHostUnregister(address)
 
 
 def default_store() -> Any:

@@ -6,10 +6,8 @@ happen on the host, because a temporary on the GPU would change the allocator's 
 
 import ctypes
 import itertools
-import mmap
-import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from typing import IO, Any
 
 import torch
@@ -17,14 +15,15 @@ from zlib_ng.zlib_ng import crc32
 
 from ..core.dtypes import ITEM_BYTES, word_bytes
 from ..core.errors import DamagedError, MismatchError
-from ..core.index import Storage
+from ..core.index import DenseTensor, Storage
+from ..core.memory import CHUNK_BYTES, rounded_up
 from ..core.text import listing
 from ..formats.file_bytes import opened, read_into
+from .buffers import host_buffer
 from .pieces import Copy, Piece, checksum_matches, cover, split
 from .private_copy import inflate
-from .workers import share, thread_count
+from .workers import share
 
-CHUNK_BYTES = 8 * 2**20
 _ALIGNMENT = 64
 
 
@@ -56,13 +55,13 @@ def transfer(copies: list[Copy], verify: bool) -> None:
     streams = {device: torch.cuda.current_stream(device) for device in devices if device.type == "cuda"}
     batches = _batches(list(itertools.chain.from_iterable(by_storage.values())))
     if batches:
-        share(batches, lambda mine: _work(streams, mine))
+        share(batches, lambda mine: _work(streams, len(batches) > 1, mine))
     if damaged := [names[storage] for storage in checked if not checksum_matches(storage, by_storage[storage])]:
         raise DamagedError(f"the data of {listing(damaged)} does not match its checksum")
 
 
 def _padded(nbytes: int) -> int:
-    return -(-nbytes // _ALIGNMENT) * _ALIGNMENT
+    return rounded_up(nbytes, _ALIGNMENT)
 
 
 def _batches(pieces: list[Piece]) -> list[list[Piece]]:
@@ -82,39 +81,21 @@ def _memory_of(tensor: torch.Tensor, nbytes: int) -> memoryview:
     return memoryview((ctypes.c_char * nbytes).from_address(tensor.data_ptr())).cast("B")
 
 
-def _pinned_buffer() -> torch.Tensor:
-    return torch.empty(_padded(CHUNK_BYTES), dtype=torch.uint8, device="cpu", pin_memory=True)
-
-
-def pin_ahead(device: torch.device, nbytes: int) -> threading.Thread:
-    """Pinning takes as long as indexing, so it is done meanwhile. Torch keeps freed pinned blocks for reuse."""
-
-    def pin() -> None:
-        with suppress(RuntimeError), torch.cuda.device(device):
-            [_pinned_buffer() for _ in range(thread_count(nbytes // CHUNK_BYTES))]
-
-    thread = threading.Thread(target=pin, name="checkpoint-doctor")
-    thread.start()
-    return thread
-
-
-def _work(streams: dict[torch.device, Any], batches: Iterator[list[Piece]]) -> None:
+def _work(streams: dict[torch.device, Any], worth_pinning: bool, batches: Iterator[list[Piece]]) -> None:
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode())
         for device, stream in streams.items():
             # A new thread starts on cuda:0, where pinning or asking for a stream would make a context.
             stack.enter_context(torch.cuda.device(device))
             stack.enter_context(torch.cuda.stream(stream))
-        _Worker(streams).run(batches)
+        pinned_for = next(iter(streams), None) if worth_pinning else None
+        _Worker(streams, stack.enter_context(host_buffer(_padded(CHUNK_BYTES), pinned_for))).run(batches)
 
 
 class _Worker:
-    def __init__(self, streams: dict[torch.device, Any]) -> None:
-        self.streams = streams
+    def __init__(self, streams: dict[torch.device, Any], buffer: memoryview) -> None:
+        self.streams, self.buffer = streams, buffer
         self.in_flight: set[torch.device] = set()
-        self.pinned = _pinned_buffer() if streams else None
-        nbytes = _padded(CHUNK_BYTES)
-        self.buffer = memoryview(mmap.mmap(-1, nbytes)) if self.pinned is None else _memory_of(self.pinned, nbytes)
 
     def run(self, batches: Iterator[list[Piece]]) -> None:
         for source, of_one_file in itertools.groupby(batches, lambda batch: batch[0].storage.source):
@@ -131,33 +112,38 @@ class _Worker:
         at = 0
         for piece in batch:
             target = piece.target
-            direct = target is not None and piece.verbatim and target.is_cpu
-            memory = (
-                _memory_of(target, piece.nbytes)
-                if target is not None and direct
-                else self.buffer[at : at + piece.nbytes]
-            )
-            assert piece.storage.offset is not None
-            read_into(file, memory, piece.storage.offset + piece.start)
-            if piece.checked:
-                piece.crc32 = crc32(memory)
-            if target is not None and not direct:
-                self._copy(piece, memory, target)
+            if target is not None and target.is_cpu and piece.layout is None:
+                _read(file, piece, _memory_of(target, piece.nbytes))
+                continue
+            memory = self.buffer[at : at + piece.nbytes]
+            _read(file, piece, memory)
+            if target is None:
+                continue
+            if piece.layout is not None:
+                _convert(memory, piece.layout, target)
+                continue
+            # Each call into torch gives up the GIL and queues for it again, so the last copy is also the wait.
+            waits = piece is batch[-1] or not target.is_cuda
+            target.copy_(torch.frombuffer(memory, dtype=target.dtype), non_blocking=not waits)
+            if waits:
+                self.in_flight.discard(target.device)
+            else:
+                self.in_flight.add(target.device)
                 at += _padded(piece.nbytes)
 
-    def _copy(self, piece: Piece, memory: memoryview, target: torch.Tensor) -> None:
-        saved = piece.saved
-        assert saved is not None
-        if piece.storage.big_endian and ITEM_BYTES[saved.dtype] > 1:
-            words = torch.frombuffer(memory, dtype=torch.uint8).view(-1, word_bytes(saved.dtype))
-            words.copy_(words.flip(1))
-        values = torch.frombuffer(memory, dtype=torch_dtype(saved.dtype)).as_strided(saved.shape, saved.stride)
-        values = values.conj() if saved.conj else values
-        values = values.neg() if saved.neg else values
-        if not target.is_cuda:
-            target.copy_(values)
-        elif piece.verbatim:
-            target.copy_(values, non_blocking=True)
-            self.in_flight.add(target.device)
-        else:
-            target.copy_(torch.empty_like(target, device="cpu").copy_(values))
+
+def _read(file: IO[bytes], piece: Piece, memory: memoryview) -> None:
+    assert piece.storage.offset is not None
+    read_into(file, memory, piece.storage.offset + piece.start)
+    if piece.checked:
+        piece.crc32 = crc32(memory)
+
+
+def _convert(memory: memoryview, saved: DenseTensor, target: torch.Tensor) -> None:
+    if saved.storage and saved.storage.big_endian and ITEM_BYTES[saved.dtype] > 1:
+        words = torch.frombuffer(memory, dtype=torch.uint8).view(-1, word_bytes(saved.dtype))
+        words.copy_(words.flip(1))
+    values = torch.frombuffer(memory, dtype=torch_dtype(saved.dtype)).as_strided(saved.shape, saved.stride)
+    values = values.conj() if saved.conj else values
+    values = values.neg() if saved.neg else values
+    target.copy_(torch.empty_like(target, device="cpu").copy_(values) if target.is_cuda else values)

@@ -6,13 +6,15 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
+from ..core.host import ranks_on_this_host
+from ..core.memory import MAX_THREADS
+
 Task = TypeVar("Task")
-MAX_THREADS = 12
 
 
 def thread_count(tasks: int) -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    share_of_cores = max(2, cores // int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
+    share_of_cores = max(2, cores // ranks_on_this_host())
     return max(1, min(MAX_THREADS, cores, share_of_cores, tasks))
 
 
