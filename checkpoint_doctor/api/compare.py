@@ -2,12 +2,11 @@
 
 import os
 import re
-import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from ..core.errors import UsageError
-from ..core.results import Comparison
-from ..core.scratch import scratch_folder
+from ..core.results import Comparison, Progress
+from ..core.scratch import temporary_folder
 from ..core.strategies import FRESH, STRATEGIES, select
 from ..core.text import parse_size
 from ..formats.reader import PathLike, local_path, read_whole_index
@@ -34,7 +33,7 @@ def compare_resume(
     find_batch_size: bool = False,
     find_memory_limit: bool = False,
     timeout: float | None = None,
-    progress: Callable[[str, int, int], None] | None = None,
+    progress: Progress | None = None,
 ) -> Comparison:
     """Measure each way of resuming against a fresh start, each in a process of its own.
 
@@ -62,7 +61,7 @@ def compare_resume(
     limit = None if memory_limit is None else parse_size(memory_limit)
     chosen = [strategies] if isinstance(strategies, str) else list(strategies or ())
     report = progress or (lambda label, done, total: None)
-    with tempfile.TemporaryDirectory(prefix="ckpt-doctor-", dir=scratch_folder()) as scratch:
+    with temporary_folder() as scratch:
         if commands:
             if fresh is None or resume is None:
                 raise UsageError("--fresh and --resume go together: give both commands.")

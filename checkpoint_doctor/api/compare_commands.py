@@ -2,16 +2,16 @@
 
 import os
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from ..core.errors import RunError
+from ..core.memory import over_limit
 from ..core.recording import Process
 from ..core.remedies import RESUME_REMEDIES, TO_CPU, Remedy
-from ..core.results import Comparison, Trial
+from ..core.results import Comparison, Progress, Trial
 from ..core.strategies import AS_WRITTEN, FRESH, select
-from ..core.text import format_size
 from ..diagnose import commands as diagnosis
 from ..diagnose.ranks import checkpoint_loads, device_of, is_on_gpu, training_processes
 from ..diagnose.run import NO_STEP_ADVICE, diagnose_run
@@ -53,7 +53,7 @@ class CommandComparison:
         steps: int,
         limit: int | None,
         timeout: float | None,
-        progress: Callable[[str, int, int], None],
+        progress: Progress,
     ) -> None:
         self.launcher = Launcher(scratch, timeout, guarded=True)
         self.steps, self.limit, self.progress = steps, limit, progress
@@ -100,10 +100,6 @@ class CommandComparison:
             self._try_remedies([RESUME_REMEDIES[name] for name in names], resume_words, fresh, written, rank, result)
         if len(written.ranks) > 1:
             result.notes.append(f"The figures are those of rank {rank}, where resuming adds the most.")
-        if result.device == "cpu":
-            result.notes.append(
-                "Measured on the CPU: sizes are tensor bytes. Reserved memory and allocator layout exist only on a GPU."
-            )
         found = [item for item in diagnose_run(written.run.recording).findings if item.code in _RESUME_CODES]
         diagnosis.judge_commands(result, resumed, found, reasons)
         return result
@@ -123,10 +119,7 @@ class CommandComparison:
                 failure.get("message") or run.failure or f"it ended after {done} of {self.steps} optimizer steps"
             )
         elif self.limit and not is_on_gpu(processes[0]) and (peak := max(map(_peak, processes))) > self.limit:
-            measured.trial.status, measured.trial.reason = (
-                "oom",
-                f"tensors reached {format_size(peak)}, over the limit of {format_size(self.limit)}",
-            )
+            measured.trial.status, measured.trial.reason = "oom", over_limit(peak, self.limit)
         return measured
 
     def _learn(self, measured: _Measured) -> None:

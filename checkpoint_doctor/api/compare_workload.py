@@ -2,13 +2,12 @@
 
 import json
 import os
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from ..core.errors import RunError, UsageError
 from ..core.recording import Event
-from ..core.results import Comparison, Trial
+from ..core.results import Comparison, Progress, Trial
 from ..core.strategies import FRESH, SAFE_RESUME, STRATEGIES, Strategy
 from ..core.text import format_size
 from ..diagnose.comparison import judge
@@ -16,7 +15,6 @@ from ..diagnose.trials import fill_trial, set_against_fresh
 from ..launch.recorded import Run
 from ..launch.trials import run_job
 
-Progress = Callable[[str, int, int], None]
 _HELD = {
     "checkpoint-retained": "retained_bytes",
     "optimizer-state-cast": "cast_bytes",
@@ -74,7 +72,7 @@ class WorkloadComparison:
             trials=trials,
             memory_limit_bytes=self.job["memory_limit"],
             environment=prepared["environment"],
-            notes=self._notes(device, prepared),
+            notes=self._notes(prepared),
         )
         judge(result)
         return result
@@ -130,16 +128,12 @@ class WorkloadComparison:
             return f"{os.path.basename(self.job['workload'])}, {size}"
         return f"{self.job['workload']} ({prepared['size']} size), {size}"
 
-    def _notes(self, device: str, prepared: Event) -> list[str]:
+    def _notes(self, prepared: Event) -> list[str]:
         notes = list(prepared["notes"])
         if self.job["checkpoint"]:
             notes.append(
                 "Stand-in parameters took the real load paths. There are no activations, so your model's peak "
                 "and allocator layout will differ: --workload or --fresh and --resume measure those."
-            )
-        if device == "cpu":
-            notes.append(
-                "Measured on the CPU: sizes are tensor bytes. Reserved memory and allocator layout exist only on a GPU."
             )
         return notes
 

@@ -3,13 +3,12 @@
 import fnmatch
 import heapq
 import os
-from collections.abc import Callable
 
 from ..core.collector import collector_paused
 from ..core.errors import DamagedError
 from ..core.finding import by_importance, finding
 from ..core.index import Index
-from ..core.results import Inspection
+from ..core.results import Inspection, Progress
 from ..core.text import counted, format_size
 from ..core.tree import storages
 from ..diagnose import contents
@@ -28,7 +27,7 @@ def inspect_checkpoint(
     *,
     verify: bool = False,
     tensors: bool | str = False,
-    progress: Callable[[str, int, int], None] | None = None,
+    progress: Progress | None = None,
 ) -> Inspection:
     """Describe a checkpoint without importing torch or running any of its code.
 
@@ -87,7 +86,7 @@ def _describe(index: Index, listed: bool | str) -> Inspection:
     return result
 
 
-def _verify(index: Index, result: Inspection, progress: Callable[[str, int, int], None] | None) -> None:
+def _verify(index: Index, result: Inspection, progress: Progress | None) -> None:
     done = 0
 
     def advance(nbytes: int) -> None:

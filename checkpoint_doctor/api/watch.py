@@ -1,16 +1,16 @@
 """watch, report and diff."""
 
 import os
-import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from ..core.errors import UsageError
 from ..core.recording import read_recording
 from ..core.remedies import FOR_LOOP, FUSED, TRAINING_REMEDIES, Remedy
-from ..core.results import Diff, RunReport, TriedFix, WatchReport
-from ..core.scratch import scratch_folder
+from ..core.results import Diff, Progress, RunReport, TriedFix, WatchReport
+from ..core.scratch import temporary_folder
 from ..diagnose.run import diagnose_run, well_formed
+from ..diagnose.training_findings import leaner_optimizers
 from ..diagnose.two_runs import diagnose_pair
 from ..formats.reader import PathLike, local_path
 
@@ -27,7 +27,7 @@ def watch(
     try_fixes: bool = False,
     timeout: float | None = None,
     script_output: str = "terminal",
-    progress: Callable[[str, int, int], None] | None = None,
+    progress: Progress | None = None,
 ) -> RunReport:
     from ..launch.commands import Launcher, as_command
 
@@ -37,7 +37,7 @@ def watch(
         command[0] if len(command) == 1 and " " in command[0] and not os.path.exists(command[0]) else command
     )
     steps = steps or (_STEPS_FOR_FIXES if try_fixes else None)
-    with tempfile.TemporaryDirectory(prefix="ckpt-doctor-", dir=scratch_folder()) as scratch:
+    with temporary_folder() as scratch:
         run = Launcher(scratch, timeout, try_fixes, script_output).run(
             words, output, snapshot, steps=steps, fingerprint=fingerprint
         )
@@ -63,13 +63,9 @@ def watch(
 
 def _suggested(result: RunReport, settings: dict[str, object]) -> list[Remedy]:
     on_gpu = any((rank.device or "").startswith("cuda") for rank in result.ranks)
-    foreach = settings.get("optimizer.foreach", False)
-    applies = {
-        FUSED: not settings.get("optimizer.fused", True),
-        FOR_LOOP: foreach is True or (foreach is None and on_gpu),
-    }
+    useless = {FUSED, FOR_LOOP} - set(leaner_optimizers(settings, on_gpu))
     found = dict.fromkeys(remedy for item in result.findings for remedy in TRAINING_REMEDIES.get(item.code, ()))
-    return [remedy for remedy in found if (on_gpu or not remedy.needs_cuda) and applies.get(remedy.name, True)]
+    return [remedy for remedy in found if (on_gpu or not remedy.needs_cuda) and remedy.name not in useless]
 
 
 def _outcome(remedy: Remedy, before: RunReport, after: RunReport, failure: str | None) -> TriedFix:

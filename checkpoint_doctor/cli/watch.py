@@ -70,4 +70,4 @@ def watch(
     if not as_json:
         print()
     status = Output(as_json, files, fail_on.value).emit(result, lambda: run_document(result))
-    return result.exit_status or (_TIMED_OUT if "timeout" in (result.stopped_because or "") else status)
+    return result.exit_status or (_TIMED_OUT if result.timed_out else status)

@@ -125,6 +125,11 @@ class Section:
     def key(self) -> str:
         return dotted(self.path)
 
+    @property
+    def label(self) -> str:
+        """The subject of a sentence about it."""
+        return f"The checkpoint's {self.key!r}" if self.key else "The checkpoint"
+
 
 @dataclass(frozen=True)
 class Damage:

@@ -1,9 +1,14 @@
 """What the commands return. Each field is a key of the command's JSON document."""
 
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from typing import Any, ClassVar
 
 from .finding import Finding
+from .recording import RAN_PAST_TIMEOUT
+
+# Called with (label, done, total) while a command works.
+Progress = Callable[[str, int, int], None]
 
 
 @dataclass(kw_only=True)
@@ -190,6 +195,10 @@ class RunReport(Result):
     global_batch_size: int | None = None
     environment: dict[str, Any] = field(default_factory=dict)
     fixes: list[TriedFix] = field(default_factory=list)
+
+    @property
+    def timed_out(self) -> bool:
+        return (self.stopped_because or "").startswith(RAN_PAST_TIMEOUT)
 
 
 @dataclass(kw_only=True)

@@ -1,6 +1,7 @@
 """Where large temporary files go."""
 
 import os
+import tempfile
 
 from .errors import UsageError
 
@@ -13,3 +14,7 @@ def scratch_folder() -> str | None:
     if chosen and not os.path.isdir(chosen):
         raise UsageError(f"{SCRATCH_VARIABLE} is {chosen}, which is not a folder. Create it, or unset the variable.")
     return chosen or None
+
+
+def temporary_folder() -> "tempfile.TemporaryDirectory[str]":
+    return tempfile.TemporaryDirectory(prefix="ckpt-doctor-", dir=scratch_folder())

@@ -46,3 +46,13 @@ def clip(text: str, width: int) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def capitalised(text: str) -> str:
+    """Unlike str.capitalize, this leaves the names in the text alone."""
+    return text[:1].upper() + text[1:]
+
+
+def first_sentences(text: str, count: int = 1) -> str:
+    """Without the last full stop."""
+    return ". ".join(text.split(". ")[:count]).rstrip(".")

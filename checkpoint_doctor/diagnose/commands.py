@@ -6,39 +6,23 @@ from collections.abc import Iterator
 
 from ..core import remedies
 from ..core.finding import Finding, by_importance, finding
+from ..core.memory import CUDA_BLOCK_BYTES
 from ..core.recording import Process
 from ..core.results import Comparison, Trial
-from ..core.text import format_size, listing
-from .comparison import CAUSES, cache_notes, failure_findings, gap_sentence, memory_name
+from ..core.text import capitalised, format_size, listing
+from .comparison import CAUSES, failure_findings, gap_sentence, measurement_notes, memory_name
 from .ranks import checkpoint_loads, most_common, step_seconds
 from .resume_findings import misplaced_counters, retentions
-from .trials import highest, need, tolerance
-
-_COUNTER_BYTES = 512
+from .trials import fill_memory, highest, need, tolerance
 
 
 def fill_from_run(trial: Trial, process: Process) -> None:
     """Evaluation is left out: the two runs seldom evaluate at the same steps."""
-    startup, steps = process.last("startup"), process.all("step")
-    trial.load_peak_bytes = startup.get("peak_allocated_bytes")
-    trial.allocated_after_load_bytes, trial.reserved_after_load_bytes = (
-        startup.get("allocated_bytes"),
-        startup.get("reserved_bytes"),
-    )
-    parts = [("load", startup), *((f"step {step['step']}", step) for step in steps)]
-    trial.timeline = [
-        (label, part["peak_allocated_bytes"], part["peak_reserved_bytes"]) for label, part in parts if part
-    ]
+    steps = process.all("step")
+    fill_memory(trial, {"load": process.last("startup")}, steps)
     if trial.status != "ok":
         return
-    trial.peak_allocated_bytes, trial.peak_reserved_bytes = (
-        highest([startup, *steps], key) for key in ("peak_allocated_bytes", "peak_reserved_bytes")
-    )
-    trial.training_peak_bytes, trial.host_peak_bytes = (
-        highest(steps, "peak_allocated_bytes"),
-        highest(steps, "host_bytes"),
-    )
-    trial.first_step_seconds, trial.step_seconds = steps[0]["seconds"], step_seconds(process)
+    trial.host_peak_bytes, trial.step_seconds = highest(steps, "host_bytes"), step_seconds(process)
     trial.load_seconds = sum(event["seconds"] for event in [*checkpoint_loads(process), *process.all("state-load")])
     if context := process.last("split").get("context_bytes"):
         trial.nvidia_smi_bytes = context + steps[-1]["reserved_bytes"]
@@ -47,7 +31,7 @@ def fill_from_run(trial: Trial, process: Process) -> None:
 def held_bytes(process: Process) -> dict[str, int]:
     return {
         "checkpoint-retained": sum(kept.on_device for kept in retentions(process)),
-        "step-on-device": _COUNTER_BYTES * misplaced_counters(process),
+        "step-on-device": CUDA_BLOCK_BYTES * misplaced_counters(process),
     }
 
 
@@ -102,7 +86,7 @@ def judge_commands(result: Comparison, resumed: Process, run_findings: list[Find
         *failure_findings([trial for trial in result.trials if trial in (fresh, written) or trial.status == "failed"]),
         *run_findings,
     ]
-    result.notes += cache_notes([fresh, written])
+    result.notes += measurement_notes(result.device, [fresh, written])
     has_gap = written.status == "oom" or written.removes_extra is False
     if fresh.status != "ok":
         result.verdict = "The fresh start itself runs out of memory, so there is nothing to compare resuming with."
@@ -139,9 +123,7 @@ def _gap_findings(written: Trial, fresh: Trial, resumed: Process, known: set[str
         if cause.code not in known and cause.bytes > tolerance(fresh):
             what, fix = CAUSES[cause.code]
             location = None if cause.code == "unexplained" else checkpoint_loads(resumed)[0]["location"]
-            yield finding(
-                cause.code, f"{what[0].upper()}{what[1:]}: {format_size(cause.bytes)}.", fix, cause.bytes, location
-            )
+            yield finding(cause.code, f"{capitalised(what)}: {format_size(cause.bytes)}.", fix, cause.bytes, location)
 
 
 def _recommend(result: Comparison, fresh: Trial, written: Trial, tried: list[Trial]) -> None:

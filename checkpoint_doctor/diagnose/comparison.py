@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from ..core.finding import Finding, by_importance, finding
 from ..core.results import Comparison, Trial
 from ..core.strategies import FRESH
-from ..core.text import format_size, listing
+from ..core.text import capitalised, format_size, listing
 from .trials import extra_bytes, need, tolerance
 
 # code: (what happened, the fix)
@@ -54,7 +54,15 @@ def gap_sentence(trial: Trial, fresh: Trial, device: str, who: str) -> str:
     )
 
 
-def cache_notes(trials: list[Trial]) -> list[str]:
+def measurement_notes(device: str, trials: list[Trial]) -> list[str]:
+    if device == "cpu":
+        return [
+            "Measured on the CPU: sizes are tensor bytes. Reserved memory and allocator layout exist only on a GPU."
+        ]
+    return _cache_notes(trials)
+
+
+def _cache_notes(trials: list[Trial]) -> list[str]:
     """Why `del` seems to do nothing."""
     fresh = trials[0]
     for trial in trials[1:]:
@@ -107,7 +115,7 @@ def judge(result: Comparison) -> None:
     fresh = result.trials[0]
     resumed = [trial for trial in result.trials[1:] if trial.status == "ok"]
     recommend(result, fresh)
-    result.notes += cache_notes(result.trials)
+    result.notes += measurement_notes(result.device, result.trials)
     result.findings = by_importance([*failure_findings(result.trials), *_cause_findings(resumed, fresh)])
     ran_out = [trial.strategy for trial in result.trials[1:] if trial.status == "oom"]
     costly = [trial for trial in resumed if trial.removes_extra is False]
@@ -144,6 +152,4 @@ def _cause_findings(trials: list[Trial], fresh: Trial) -> Iterator[Finding]:
         if sizes:
             where = listing((f"{name} ({format_size(nbytes)})" for name, nbytes in sizes.items()), 8)
             holder = "ckpt" if code in ("checkpoint-retained", "optimizer-state-cast") else None
-            yield finding(
-                code, f"{what[0].upper()}{what[1:]}: {where}.", fix, next(iter(sizes.values())), holder=holder
-            )
+            yield finding(code, f"{capitalised(what)}: {where}.", fix, next(iter(sizes.values())), holder=holder)

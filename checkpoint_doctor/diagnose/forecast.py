@@ -2,20 +2,13 @@
 
 from ..core.dtypes import ITEM_BYTES, is_floating
 from ..core.index import Index, SavedTensor, Storage
+from ..core.memory import CHUNK_BYTES, CUDA_BLOCK_BYTES, MAX_THREADS, in_cuda_blocks
 from ..core.results import Forecast
 from ..core.strategies import SAFE_RESUME, STRATEGIES, Strategy
-from ..core.text import MIB
 from ..core.tree import storages
 from ..formats.pairing import distinct_weights, moments, pair_state
 
 FORECAST_STRATEGIES = ["saved-kept", "saved-del", "cuda-kept", "cuda-del", "cpu-kept", "cpu-del", "mmap", SAFE_RESUME]
-_BLOCK_BYTES = 512
-# At most twelve threads, each with one pinned buffer.
-_STREAMING_BYTES = 96 * MIB
-
-
-def _blocks(nbytes: int) -> int:
-    return -(-nbytes // _BLOCK_BYTES) * _BLOCK_BYTES
 
 
 class _Costs:
@@ -26,7 +19,7 @@ class _Costs:
             for number, section in enumerate(index.with_role("model"))
             for key, value in distinct_weights(section).items()
         }
-        self.weight_bytes = sum(_blocks(weight.nbytes) for weight in weights.values())
+        self.weight_bytes = sum(in_cuda_blocks(weight.nbytes) for weight in weights.values())
         # For each tensor of optimizer state: its storages, its size once loaded, and whether loading can alias it.
         self.state: list[tuple[list[Storage], int, bool]] = []
         self.host_counters: set[Storage] = set()
@@ -40,17 +33,17 @@ class _Costs:
         for moment in moments(entry).values():
             dtype = weight.dtype if weight and is_floating(moment.dtype) else moment.dtype
             self.state.append(
-                (list(storages(moment)), _blocks(moment.numel * ITEM_BYTES[dtype]), dtype == moment.dtype)
+                (list(storages(moment)), in_cuda_blocks(moment.numel * ITEM_BYTES[dtype]), dtype == moment.dtype)
             )
         if isinstance(entry, dict) and isinstance(step := entry.get("step"), SavedTensor):
             if group.get("fused") or group.get("capturable"):
-                self.state.append((list(storages(step)), _BLOCK_BYTES, True))
+                self.state.append((list(storages(step)), CUDA_BLOCK_BYTES, True))
             else:
                 self.host_counters.update(storages(step))
 
     def forecast(self, strategy: Strategy) -> Forecast:
         if strategy.name == SAFE_RESUME:
-            return Forecast(strategy.name, 0, self.weight_bytes, _STREAMING_BYTES, _STREAMING_BYTES)
+            return Forecast(strategy.name, 0, self.weight_bytes, MAX_THREADS * CHUNK_BYTES, host_kept_bytes=0)
         on_device = {
             item
             for item in self.every
@@ -69,8 +62,8 @@ class _Costs:
         mapped = strategy.loads_to == "mmap"
         return Forecast(
             strategy.name,
-            extra_allocated_bytes=sum(_blocks(item.nbytes) for item in held),
-            load_peak_bytes=self.weight_bytes + sum(_blocks(item.nbytes) for item in on_device) + copied,
+            extra_allocated_bytes=sum(in_cuda_blocks(item.nbytes) for item in held),
+            load_peak_bytes=self.weight_bytes + sum(in_cuda_blocks(item.nbytes) for item in on_device) + copied,
             host_peak_bytes=on_host + in_passing,
             host_kept_bytes=on_host if strategy.keeps_dict or (mapped and self.host_counters) else 0,
             host_file_backed=mapped,

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from ..core.finding import Finding, finding
 from ..core.recording import Event, Process
 from ..core.results import Rank
-from ..core.text import KIB, MIB, format_size
+from ..core.text import KIB, MIB, capitalised, format_size
 from .ranks import is_on_gpu
 
 # In fewer steps than this a buffer that is still filling cannot be told from a leak.
@@ -106,10 +106,6 @@ def held_growth(process: Process, rank: Rank) -> Iterator[Finding]:
             yield _piling_up(series, main, process, rank)
 
 
-def _subject(series: Series) -> str:
-    return series.description[0].upper() + series.description[1:]
-
-
 def _bounded(series: Series, size: Trend) -> Finding:
     if capacity := series.detail("capacity"):
         how = f"is a deque of at most {capacity:,} entries, so it stops growing"
@@ -121,7 +117,7 @@ def _bounded(series: Series, size: Trend) -> Finding:
         how = f"grew until step {size.last_rise:,} at the latest, and then stopped"
     return finding(
         "bounded-growth",
-        f"{_subject(series)} {how}. It reached {format_size(size.most)}.",
+        f"{capitalised(series.description)} {how}. It reached {format_size(size.most)}.",
         "This is no leak. Leave room for it, or make it smaller.",
         size.most,
         series.detail("made_at") or series.detail("stored_at"),
@@ -162,7 +158,7 @@ def _graph_retained(series: Series, graph: Trend, size: Trend | None, process: P
     tensors = f", and {format_size(round(a_step))} of tensors" if a_step >= 1 else ""
     return finding(
         "graph-retained",
-        f"{_subject(series)} keeps every step's autograd graph: {graph.a_step:,.0f} more nodes a "
+        f"{capitalised(series.description)} keeps every step's autograd graph: {graph.a_step:,.0f} more nodes a "
         f"step{tensors}.{_lines(series)}{_steps_left(a_step, _is_on_host(series, process), process, rank)}",
         "Store value.detach(), or value.item() for a number. del and empty_cache() cannot free what it holds.",
         round(a_step),
@@ -182,7 +178,7 @@ def _piling_up(series: Series, size: Trend, process: Process, rank: Rank) -> Fin
     scale = (rank.host_peak_bytes if on_host and is_on_gpu(process) else rank.peak_allocated_bytes) or 0
     return finding(
         "memory-growth",
-        f"{_subject(series)} grows by {format_size(round(size.a_step))} a "
+        f"{capitalised(series.description)} grows by {format_size(round(size.a_step))} a "
         f"step{' on the host' if on_host and is_on_gpu(process) else ''}, to {format_size(size.most)} so "
         f"far.{_lines(series)}{doubt}{_steps_left(size.a_step, on_host, process, rank)}",
         "Give it a limit, such as deque(maxlen=N), empty it now and then, or store only the numbers that you need.",

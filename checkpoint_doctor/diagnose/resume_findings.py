@@ -20,10 +20,13 @@ class Retention:
     last_use: str | None
 
     @property
+    def main_holders(self) -> list[Event]:
+        return [holder for holder in self.holders if 20 * holder["bytes"] >= self.holders[0]["bytes"]]
+
+    @property
     def release_code(self) -> str:
-        large = [holder for holder in self.holders if 20 * holder["bytes"] >= self.holders[0]["bytes"]]
-        variables = [holder["name"] for holder in large if holder["is_variable"]]
-        lines = [f"{holder['name']} = None" for holder in large if not holder["is_variable"]]
+        variables = [holder["name"] for holder in self.main_holders if holder["is_variable"]]
+        lines = [f"{holder['name']} = None" for holder in self.main_holders if not holder["is_variable"]]
         return "\n".join(dict.fromkeys([f"del {', '.join(dict.fromkeys(variables))}"] * bool(variables) + lines))
 
 
@@ -67,7 +70,7 @@ def checkpoint_retained(process: Process, rank: Rank) -> Iterator[Finding]:
             if costs_device
             else "of host memory, not GPU memory"
         )
-        main = [holder["description"] for holder in kept.holders if 20 * holder["bytes"] >= kept.holders[0]["bytes"]]
+        main = [holder["description"] for holder in kept.main_holders]
         by = (
             f"by {' and '.join(main)}"
             if main

@@ -8,7 +8,7 @@ from ..core.errors import UnreadableError
 from ..core.finding import Finding, by_importance, finding
 from ..core.recording import Process, Recording
 from ..core.results import Rank, RunReport
-from ..core.text import counted, format_size, listing
+from ..core.text import counted, first_sentences, format_size, listing
 from . import growth, resume_findings, training_findings
 from .ranks import summarise, training_processes
 
@@ -116,12 +116,12 @@ def _verdict(result: RunReport, recording: Recording) -> str:
         sentences.append(f"The script failed with status {result.exit_status}.")
     elif not recording.ending:
         sentences.append("The recording has no end: the run was killed, or is still going.")
-    elif "timeout" in (result.stopped_because or ""):
+    elif result.timed_out:
         sentences.append(f"The script was stopped: {result.stopped_because}.")
     serious = [item for item in result.findings if item.severity != "info"]
     undecided = any(item.code == "memory-growth" for item in result.findings)
     if serious:
-        sentences.append(serious[0].message.partition(". ")[0].rstrip(".") + ".")
+        sentences.append(f"{first_sentences(serious[0].message)}.")
     elif undecided:
         sentences.append("Something grows, but too slowly or too briefly to call it a leak.")
     elif not sentences:

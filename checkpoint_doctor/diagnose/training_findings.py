@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from ..core.finding import Finding, finding
 from ..core.recording import Process
+from ..core.remedies import FOR_LOOP, FUSED
 from ..core.results import Rank
 from ..core.text import format_size
 from .ranks import CATEGORIES, is_on_gpu, noticeable_bytes
@@ -15,6 +16,7 @@ _PHASE_NAMES = {
     "optimizer": "the optimizer step",
     "evaluation": "evaluation",
 }
+_LEANER = {FUSED: "fused=True makes no temporaries", FOR_LOOP: "foreach=False makes them for one parameter at a time"}
 _IMBALANCE = 1.1
 
 
@@ -66,6 +68,13 @@ def empty_cache_in_loop(process: Process, rank: Rank) -> Iterator[Finding]:
     )
 
 
+def leaner_optimizers(settings: dict[str, object], on_gpu: bool) -> list[str]:
+    """The implementations that this optimizer has, and that make fewer temporaries than the one in use."""
+    foreach = settings.get("optimizer.foreach", False)
+    applies = {FUSED: not settings.get("optimizer.fused", True), FOR_LOOP: foreach or (foreach is None and on_gpu)}
+    return [name for name, is_leaner in applies.items() if is_leaner]
+
+
 def optimizer_temporaries(process: Process, rank: Rank) -> Iterator[Finding]:
     split = rank.phase_categories.get("optimizer", {})
     weights, temporaries = split.get("parameters", 0), split.get("temporaries", 0)
@@ -86,11 +95,7 @@ def optimizer_temporaries(process: Process, rank: Rank) -> Iterator[Finding]:
         "the rest": split["other_tensors"] + split["retained_checkpoint"],
     }
     multiples = ", ".join(f"{name} {nbytes / weights:.2f}x" for name, nbytes in parts.items())
-    settings = process.last("setup")["settings"]
-    options = ["fused=True makes no temporaries"] * (settings.get("optimizer.fused", True) in (None, False))
-    options += ["foreach=False makes them for one parameter at a time"] * bool(
-        settings.get("optimizer.foreach") or (settings.get("optimizer.foreach", False) is None and is_on_gpu(process))
-    )
+    options = [_LEANER[name] for name in leaner_optimizers(process.last("setup")["settings"], is_on_gpu(process))]
     yield finding(
         "optimizer-temporaries",
         f"The optimizer step sets the peak. As multiples of the weights ({format_size(weights)}), it holds: "

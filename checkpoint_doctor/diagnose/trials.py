@@ -21,31 +21,31 @@ def highest(events: list[Event], key: str) -> int | None:
 
 
 def fill_trial(trial: Trial, recording: Recording) -> None:
-    """What a trial that ran out of memory had measured by then is kept, but it has no peak."""
     resumed, trained = recording.last("resumed"), recording.last("trained")
     steps = [step for process in recording.processes for step in process.all("step")]
     measured: dict[str, Any] = {key: value for key, value in resumed.items() if key.startswith("host_")} | trained
     for key in measured.keys() & _TRIAL_FIELDS:
         setattr(trial, key, measured[key])
-    trial.load_peak_bytes, trial.load_seconds = resumed.get("peak_allocated_bytes"), resumed.get("seconds")
-    trial.allocated_after_load_bytes, trial.reserved_after_load_bytes = (
-        resumed.get("allocated_bytes"),
-        resumed.get("reserved_bytes"),
-    )
-    parts = [("build", recording.last("built")), ("load", resumed), *((f"step {step['step']}", step) for step in steps)]
+    trial.load_seconds = resumed.get("seconds")
+    fill_memory(trial, {"build": recording.last("built"), "load": resumed}, steps)
+
+
+def fill_memory(trial: Trial, before_training: dict[str, Event], steps: list[Event]) -> None:
+    """What a trial that ran out of memory had measured by then is kept, but it has no peak."""
+    load = before_training["load"]
+    trial.load_peak_bytes = load.get("peak_allocated_bytes")
+    trial.allocated_after_load_bytes = load.get("allocated_bytes")
+    trial.reserved_after_load_bytes = load.get("reserved_bytes")
+    parts = [*before_training.items(), *((f"step {step['step']}", step) for step in steps)]
     trial.timeline = [
         (label, part["peak_allocated_bytes"], part["peak_reserved_bytes"]) for label, part in parts if part
     ]
-    if trained:
+    if trial.status == "ok":
         every = [part for _, part in parts]
-        trial.peak_allocated_bytes, trial.peak_reserved_bytes = (
-            highest(every, "peak_allocated_bytes"),
-            highest(every, "peak_reserved_bytes"),
-        )
-        trial.training_peak_bytes, trial.first_step_seconds = (
-            highest(steps, "peak_allocated_bytes"),
-            steps[0]["seconds"],
-        )
+        trial.peak_allocated_bytes = highest(every, "peak_allocated_bytes")
+        trial.peak_reserved_bytes = highest(every, "peak_reserved_bytes")
+        trial.training_peak_bytes = highest(steps, "peak_allocated_bytes")
+        trial.first_step_seconds = steps[0]["seconds"]
 
 
 def set_against_fresh(trial: Trial, fresh: Trial, held: dict[str, int]) -> None:

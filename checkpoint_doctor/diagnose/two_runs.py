@@ -8,7 +8,7 @@ from ..core.errors import UsageError
 from ..core.finding import Finding, by_importance, finding
 from ..core.recording import Process, Recording
 from ..core.results import Diff, Difference, Rank, RunReport
-from ..core.text import format_size
+from ..core.text import first_sentences, format_size
 from .divergence import find_divergence
 from .ranks import CATEGORIES, most_common, noticeable_bytes, training_processes
 from .run import diagnose_run
@@ -77,7 +77,7 @@ def diagnose_pair(first: Recording, second: Recording) -> Diff:
         if comparable
         else "The runs are on different kinds of device, so their memory is not comparable."
     ]
-    sentences += [item.message.partition(". ")[0] + "." for item in multiplied]
+    sentences += [f"{first_sentences(item.message)}." for item in multiplied]
     result.verdict = " ".join([*sentences, *([result.divergence] if result.steps_compared else [])])
     if min(a.steps, b.steps) < 2:
         result.notes.append(

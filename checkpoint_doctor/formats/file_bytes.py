@@ -12,8 +12,8 @@ from typing import IO, Any
 from ..core.dtypes import ITEM_BYTES
 from ..core.errors import DamagedError, TruncatedError, UnreadableError
 from ..core.index import DenseTensor, Source, Storage
+from ..core.memory import CHUNK_BYTES
 
-CHUNK_BYTES = 8 * 2**20
 _SEEK_LOCK = threading.Lock()
 _SCALAR_CODES = {"float64": "d", "float32": "f", "float16": "e", "int64": "q", "int32": "i", "int16": "h", "uint8": "B"}
 

@@ -13,6 +13,7 @@ EMA_NAME = re.compile(r"(?<![a-zA-Z])(ema|swa|averaged?|shadow)(?![a-z])|EMA|Ema
 _RNG_NAME = re.compile(r"rng|random|seed", re.IGNORECASE)
 _MODEL_NAME = re.compile(r"model|state_dict|net|weights|module", re.IGNORECASE)
 _SEARCH_DEPTH = 6
+_NO_STATE: dict[str, Any] = {"state": {}, "param_groups": []}
 
 
 def find_sections(index: Index) -> list[Section]:
@@ -29,12 +30,8 @@ def find_sections(index: Index) -> list[Section]:
     return sections
 
 
-def holds_tensors(node: Any) -> bool:
-    return any(isinstance(child, SavedTensor) for _, child in walk(node))
-
-
 def _declared(root: dict[Any, Any], roles: dict[Any, Any]) -> list[Section]:
-    sections = []
+    sections, search = [], _Search()
     for key, node in root.items():
         role: Any = roles.get(key)
         if role == "optimizer" and (state := optimizer_state(node)):
@@ -43,7 +40,7 @@ def _declared(root: dict[Any, Any], roles: dict[Any, Any]) -> list[Section]:
             sections.append(Section("other", (key,), node, node))
         elif role in get_args(Role):
             sections.append(Section("other" if role == "optimizer" else role, (key,), node, node))
-        elif key != HEADER_KEY and holds_tensors(node):
+        elif key != HEADER_KEY and search.holds_tensors(node):
             sections.append(Section("other", (key,), node, node))
     return sections
 
@@ -56,7 +53,7 @@ class _Search:
 
     def sections(self, path: KeyPath, node: Any) -> list[Section]:
         found = self._roles(path, node)
-        if found or not self._holds_tensors(node):
+        if found or not self.holds_tensors(node):
             return found
         return [Section("other", path, node, node)]
 
@@ -66,7 +63,7 @@ class _Search:
         if self.work_left < 0:
             raise limits.past_limit("objects", limits.CONTAINERS)
 
-    def _holds_tensors(self, node: Any) -> bool:
+    def holds_tensors(self, node: Any) -> bool:
         if not isinstance(node, dict | list | tuple | Placeholder | SavedTensor | set | frozenset):
             return False
         for _, child in walk(node):
@@ -95,7 +92,7 @@ class _Search:
             return []
         sections = []
         for (key, value), inner in zip(members, found, strict=True):
-            sections += inner or ([Section("other", (*path, key), value, value)] if self._holds_tensors(value) else [])
+            sections += inner or ([Section("other", (*path, key), value, value)] if self.holds_tensors(value) else [])
         return sections
 
 
@@ -124,9 +121,6 @@ def _recognise(path: KeyPath, node: Any) -> Section | None:
     if is_weights(mapping):
         return Section("ema" if "n_averaged" in mapping else weights_role, path, node, mapping)
     return None
-
-
-_NO_STATE: dict[str, Any] = {"state": {}, "param_groups": []}
 
 
 def _is_rng(path: KeyPath, node: Any) -> bool:

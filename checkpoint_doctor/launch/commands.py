@@ -17,11 +17,11 @@ import psutil
 
 from ..core.errors import UsageError
 from ..core.probe_plan import PLAN_VARIABLE, SNAPSHOT, STOPPED, TRAINING, ProbePlan
+from ..core.recording import RAN_PAST_TIMEOUT, REACHED_STEPS
 from ..core.remedies import EXPANDABLE
 from .children import run_child
 from .recorded import PACKAGE_PARENT, Run, finish_recording, start_recording, with_python_path
 
-REACHED_STEPS = "it reached --steps"
 _PROBE_SITE = os.path.join(PACKAGE_PARENT, "checkpoint_doctor", "probe", "site")
 _LAUNCHERS = ("python", "python3", "torchrun", "accelerate", "deepspeed")
 _STRAGGLER_SECONDS = 30
@@ -133,7 +133,7 @@ class _Stopper:
             if not waiting or now - self.first_stopped > _STRAGGLER_SECONDS:
                 return REACHED_STEPS
         if self.timeout is not None and now - self.started > self.timeout:
-            return f"it ran past --timeout {self.timeout:g}"
+            return f"{RAN_PAST_TIMEOUT} {self.timeout:g}"
         return None
 
 

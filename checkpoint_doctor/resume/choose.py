@@ -10,14 +10,14 @@ from ..formats.lookup import members, section_at
 from .job import Job, Step
 from .model import ModelStep
 from .optimizer import OptimizerStep
-from .stateful import StatefulStep
+from .stateful import StatefulStep, is_enabled
 from .targets import Target
 from .torch_internals import is_stock
 
 
 def choose(job: Job, target: Target, taken: list[Section]) -> tuple[Section, Step] | None:
     """The one section that fits. None for a disabled scaler, which has nothing to restore."""
-    if target.role == "scaler" and not getattr(target.live, "is_enabled", lambda: True)():
+    if target.role == "scaler" and not is_enabled(target.live):
         return None
     candidates = _candidates(job, target, taken)
     if len(candidates) == 1:

@@ -50,7 +50,7 @@ class ModelStep:
             self._rehearse(self.match.state)
         if job.strict and not self.match.fits:
             raise MismatchError(
-                f"{_label(section)} does not fit {name}: {self.match.describe()}. {_advice(section, self.match)}"
+                f"{section.label} does not fit {name}: {self.match.describe()}. {_advice(section, self.match)}"
             )
         self.loader = job.loader()
         self.streamed: dict[str, torch.Tensor] = {}
@@ -72,7 +72,7 @@ class ModelStep:
                 match.mismatched = refused
                 self._rehearse(_without(saved, refused))
             elif "size mismatch for" in str(error) or "Error(s) in loading state_dict" in str(error):
-                raise MismatchError(f"{_label(self.section)} does not fit {self.name}: {error}") from None
+                raise MismatchError(f"{self.section.label} does not fit {self.name}: {error}") from None
             else:
                 self._trust_custom_parts()
             return
@@ -111,7 +111,7 @@ class ModelStep:
         missing, unexpected = _load_state_dict(self.model, self.state)
         final = KeyMatch(self.state, [key for key in missing if key in self.first_missing], unexpected)
         if self.job.strict and not final.fits:
-            raise MismatchError(f"{_label(self.section)} does not fit {self.name}: {final.describe()}.")
+            raise MismatchError(f"{self.section.label} does not fit {self.name}: {final.describe()}.")
         self._report(final)
 
     def _label(self, key: str) -> str:
@@ -163,10 +163,6 @@ def _load_state_dict(model: nn.Module, state: dict[str, Any]) -> tuple[list[str]
     takes_strict = any(item.name == "strict" or item.kind is item.VAR_KEYWORD for item in parameters)
     result = model.load_state_dict(state, strict=False) if takes_strict else model.load_state_dict(state)
     return list(getattr(result, "missing_keys", [])), list(getattr(result, "unexpected_keys", []))
-
-
-def _label(section: Section) -> str:
-    return f"The checkpoint's {section.key!r}" if section.key else "The checkpoint"
 
 
 def _advice(section: Section, match: KeyMatch) -> str:

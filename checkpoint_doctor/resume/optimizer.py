@@ -58,8 +58,7 @@ class OptimizerStep:
         try:
             return match_state(self.optimizer, saved, self.job.parameter_names, names, self.job.strict)
         except MismatchError as error:
-            label = f"The checkpoint's {self.section.key!r}" if self.section.key else "The checkpoint"
-            raise MismatchError(f"{label} does not fit {self.name}: {error}.") from None
+            raise MismatchError(f"{self.section.label} does not fit {self.name}: {error}.") from None
 
     def prepare(self) -> None:
         loader = self.job.loader()
@@ -68,7 +67,7 @@ class OptimizerStep:
             self.state_dict = {"state": {}, "param_groups": loader.load(self.section.key, self.match.groups)}
             self.match.loose = loader.load(self.section.key, self.match.loose)
             self._place_tensor_settings(self.state_dict["param_groups"])
-            # Done now, it overlaps with pinning. State that is being replaced must be freed first.
+            # Running out of memory here changes nothing. State that is being replaced must be freed first, though.
             if not self.late and not self.optimizer.state:
                 self.allocated = self._allocate()
             return

@@ -20,7 +20,7 @@ class StatefulStep:
         self.state: Any = None
         if section.role == "scheduler" and isinstance(section.state, dict):
             self._check_scheduler_kind(section.state)
-        if section.role == "scaler" and not section.state and _is_enabled(target):
+        if section.role == "scaler" and not section.state and is_enabled(target):
             raise MismatchError(
                 f"{section.key!r} was saved by a disabled GradScaler. Leave out {name}, or disable it too."
             )
@@ -33,7 +33,7 @@ class StatefulStep:
         # Versions add and drop settings, but rarely both at once.
         if (ours - theirs and theirs - ours) or bool(ours) != bool(theirs):
             raise MismatchError(
-                f"The checkpoint's {self.section.key!r} does not fit {self.name}: it has the settings "
+                f"{self.section.label} does not fit {self.name}: it has the settings "
                 f"{listing(sorted(theirs)) or 'of no scheduler'}, and this {type(self.target).__name__} has "
                 f"{listing(sorted(ours)) or 'none'}. Build the scheduler as it was when saved."
             )
@@ -52,7 +52,7 @@ class StatefulStep:
                 }
         elif names := sorted({node.name for _, node in walk(self.state) if isinstance(node, Placeholder | Global)}):
             raise MismatchError(
-                f"The checkpoint's {self.section.key!r} holds {listing(names)}, which would have to be imported. "
+                f"{self.section.label} holds {listing(names)}, which would have to be imported. "
                 "If you "
                 "trust the file, allow that with torch.serialization.add_safe_globals."
             )
@@ -63,7 +63,7 @@ class StatefulStep:
         self.target.load_state_dict(self.state)
 
 
-def _is_enabled(scaler: Any) -> bool:
+def is_enabled(scaler: Any) -> bool:
     return bool(getattr(scaler, "is_enabled", lambda: True)())
 
 

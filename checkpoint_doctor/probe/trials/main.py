@@ -8,7 +8,7 @@ import traceback
 
 from ...core.errors import CheckpointError
 from ...core.recording import Writer
-from ...core.text import clip
+from ...core.text import clip, first_sentences
 from ..meters import is_out_of_memory
 from .measure import Trial
 from .prepare import prepare
@@ -26,7 +26,7 @@ def _describe(error: BaseException) -> str:
     if isinstance(error, CheckpointError | MemoryError) and str(error):
         return str(error)
     if is_out_of_memory(error):
-        return ". ".join(str(error).split(". ")[:2])
+        return first_sentences(str(error), 2)
     ours = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
     frames = [
         frame

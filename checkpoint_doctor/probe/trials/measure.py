@@ -7,17 +7,15 @@ from typing import Any
 
 import torch
 
+from ...core.memory import CUDA_BLOCK_BYTES, in_cuda_blocks, over_limit
 from ...core.recording import Writer
 from ...core.strategies import FRESH
-from ...core.text import format_size
 from ...core.workload import Workload
 from ..meters import host_growth, limit_memory, nvidia_smi_bytes
 from ..tensors import storages_in, tensors_in
 from .peaks import Peaks, Reading
 from .prepare import choose_device, state_digests
 from .workloads import build_workload, builder, train_step
-
-_BLOCK_BYTES = 512
 
 
 class Trial:
@@ -36,11 +34,8 @@ class Trial:
     def _check(self, reading: Reading) -> None:
         """The CPU has no cap to set, so its measured tensor bytes are held against the limit."""
         limit = self.job["memory_limit"]
-        if self.device.type == "cpu" and limit and (reading["peak_allocated_bytes"] or 0) > limit:
-            raise MemoryError(
-                f"tensors reached {format_size(reading['peak_allocated_bytes'])}, over the limit of "
-                f"{format_size(limit)}"
-            )
+        if self.device.type == "cpu" and limit and (peak := reading["peak_allocated_bytes"] or 0) > limit:
+            raise MemoryError(over_limit(peak, limit))
 
     def _resume(self, workload: Workload) -> None:
         self.variables = {
@@ -119,7 +114,7 @@ class Trial:
             "retained_bytes": sum(size for key, size in held.items() if key not in cast),
             "cast_bytes": sum(size for key, size in held.items() if key in cast),
             "mapped_bytes": self._mapped_beyond(state),
-            "counter_bytes": _BLOCK_BYTES * len(counters),
+            "counter_bytes": CUDA_BLOCK_BYTES * len(counters),
         }
 
     def _mapped_beyond(self, state: list[Any]) -> int:
@@ -135,7 +130,7 @@ class Trial:
         return os.path.getsize(self.job["path"]) - sum(storage.nbytes() for storage in aliased) if spans else 0
 
     def _size(self, storage: torch.UntypedStorage) -> int:
-        return -(-storage.nbytes() // _BLOCK_BYTES) * _BLOCK_BYTES if self.device.type == "cuda" else storage.nbytes()
+        return in_cuda_blocks(storage.nbytes()) if self.device.type == "cuda" else storage.nbytes()
 
     def _restores_exactly(self, workload: Workload) -> bool | None:
         """Resumes once more, over the trained state. Looking at the first resume would have changed its memory."""

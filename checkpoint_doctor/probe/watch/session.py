@@ -8,6 +8,7 @@ import torch
 
 from ...core.probe_plan import TRAINING, ProbePlan
 from ...core.recording import Writer
+from ...core.text import first_sentences
 from ..meters import environment, host_memory, is_out_of_memory, limit_memory
 from ..tensors import tensors_in
 from ..torch_internals import AllocatorStats, local_part
@@ -227,7 +228,7 @@ class Session:
         self.phases.peaks.pop(phase, None)
         self.phases.switch(phase)
         self.phases.detailed = detailed
-        message = ". ".join(str(error).split(". ")[:2]) or type(error).__name__
+        message = first_sentences(str(error), 2) or type(error).__name__
         self.write(
             "out-of-memory",
             step=self.steps + 1,
