@@ -3,21 +3,21 @@
 import os
 import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from ..core.errors import RunError
 from ..core.memory import over_limit
-from ..core.recording import Process
 from ..core.remedies import RESUME_REMEDIES, TO_CPU, Remedy
 from ..core.results import Comparison, Progress, Trial
 from ..core.strategies import AS_WRITTEN, FRESH, select
 from ..diagnose import commands as diagnosis
-from ..diagnose.ranks import checkpoint_loads, device_of, is_on_gpu, training_processes
-from ..diagnose.run import NO_STEP_ADVICE, diagnose_run
-from ..diagnose.trials import highest, set_against_fresh
+from ..diagnose.comparability import loss_gap, losses, why_not_comparable
+from ..diagnose.edits import edit_for
+from ..diagnose.ranks import checkpoint_loads, device_of, is_on_gpu
+from ..diagnose.run import diagnose_run
+from ..diagnose.trials import set_against_fresh
 from ..launch.commands import Launcher, as_command
-from ..launch.recorded import Run
+from .command_runs import Measured, highest_peak, require_fresh, require_training
 
 _RESUME_CODES = {
     "checkpoint-retained",
@@ -31,19 +31,6 @@ _RESUME_CODES = {
 _NOISE_FACTOR = 10
 # GPU kernels add in any order, and two runs can agree to the last bit by chance.
 _LEAST_GPU_NOISE = 1e-6
-
-
-@dataclass
-class _Measured:
-    trial: Trial
-    run: Run
-
-    @property
-    def ranks(self) -> dict[int, Process]:
-        return {process.rank: process for process in training_processes(self.run.recording)}
-
-    def process(self, rank: int) -> Process:
-        return self.ranks.get(rank) or next(iter(self.ranks.values()), Process(0))
 
 
 class CommandComparison:
@@ -70,7 +57,7 @@ class CommandComparison:
         names = select(chosen, list(RESUME_REMEDIES), list(RESUME_REMEDIES), always=[])
         # The resume command goes first, to learn which files must not change.
         written = self._measure(AS_WRITTEN, "your resume command", resume_words)
-        _require_training(written, "resume")
+        require_training(written, "resume")
         if not any(checkpoint_loads(process) for process in written.ranks.values()) and written.trial.status == "ok":
             raise RunError(
                 "The resume command never loaded a checkpoint by torch.load, safetensors or safe_resume, so it "
@@ -78,13 +65,16 @@ class CommandComparison:
             )
         self._learn(written)
         fresh = self._measure(FRESH, "your fresh command", fresh_words)
-        _require_training(fresh, "fresh")
-        _require_fresh(fresh)
-        rank = max(written.ranks, key=lambda number: _peak(written.process(number)) - _peak(fresh.process(number)))
+        require_training(fresh, "fresh")
+        require_fresh(fresh)
+        rank = max(
+            written.ranks,
+            key=lambda number: highest_peak(written.process(number)) - highest_peak(fresh.process(number)),
+        )
         resumed = written.process(rank)
         for measured in (fresh, written):
             self._fill(measured, fresh, rank)
-        reasons = diagnosis.why_not_comparable(fresh.process(rank), resumed)
+        reasons = why_not_comparable(fresh.process(rank), resumed)
         result = Comparison(
             device="cuda" if is_on_gpu(fresh.process(rank)) else device_of(fresh.process(rank)) or "cpu",
             workload=shlex.join(resume_words),
@@ -104,12 +94,12 @@ class CommandComparison:
         diagnosis.judge_commands(result, resumed, found, reasons)
         return result
 
-    def _measure(self, name: str, summary: str, command: list[str], **options: Any) -> _Measured:
+    def _measure(self, name: str, summary: str, command: list[str], **options: Any) -> Measured:
         self.progress(name, self.done, self.total)
         self.done += 1
         run = self.launcher.run(command, steps=self.steps, memory_limit=self.limit, **options)
         self._check_files()
-        measured = _Measured(Trial(name, "ok", summary), run)
+        measured = Measured(Trial(name, "ok", summary), run)
         processes = list(measured.ranks.values())
         if not processes or any(len(process.all("step")) < self.steps for process in processes):
             failure = run.recording.last("out-of-memory") or run.recording.last("fault")
@@ -118,11 +108,11 @@ class CommandComparison:
             measured.trial.reason = (
                 failure.get("message") or run.failure or f"it ended after {done} of {self.steps} optimizer steps"
             )
-        elif self.limit and not is_on_gpu(processes[0]) and (peak := max(map(_peak, processes))) > self.limit:
+        elif self.limit and not is_on_gpu(processes[0]) and (peak := max(map(highest_peak, processes))) > self.limit:
             measured.trial.status, measured.trial.reason = "oom", over_limit(peak, self.limit)
         return measured
 
-    def _learn(self, measured: _Measured) -> None:
+    def _learn(self, measured: Measured) -> None:
         for rank, process in measured.ranks.items():
             self.load_lines |= {load["location"] for load in checkpoint_loads(process)}
             self.load_lines |= {
@@ -141,7 +131,7 @@ class CommandComparison:
                     "another program. No more trials were run."
                 )
 
-    def _fill(self, measured: _Measured, fresh: _Measured, rank: int) -> None:
+    def _fill(self, measured: Measured, fresh: Measured, rank: int) -> None:
         diagnosis.fill_from_run(measured.trial, measured.process(rank))
         held, baseline = (diagnosis.held_bytes(item.process(rank)) for item in (measured, fresh))
         set_against_fresh(measured.trial, fresh.trial, {code: nbytes - baseline[code] for code, nbytes in held.items()})
@@ -150,13 +140,13 @@ class CommandComparison:
         self,
         remedies: list[Remedy],
         command: list[str],
-        fresh: _Measured,
-        written: _Measured,
+        fresh: Measured,
+        written: Measured,
         rank: int,
         result: Comparison,
     ) -> None:
         trials: dict[str, Trial] = {}
-        expected, noise, informed = diagnosis.losses(written.process(rank)), None, written.process(rank)
+        expected, noise, informed = losses(written.process(rank)), None, written.process(rank)
         # Where the load itself ran out of memory, a load to the CPU shows the rest of it.
         for remedy in sorted(remedies, key=lambda remedy: written.trial.status == "ok" or remedy.name != TO_CPU):
             if remedy.needs_cuda and result.device != "cuda":
@@ -174,13 +164,11 @@ class CommandComparison:
             trial, process = measured.trial, measured.process(rank)
             trials[remedy.name] = trial
             informed = process if len(process.all("state-load")) > len(informed.all("state-load")) else informed
-            trial.code = diagnosis.edit_for(remedy, informed, written.process(rank))
+            trial.code = edit_for(remedy, informed, written.process(rank))
             if trial.status == "ok" and expected:
-                gap = diagnosis.loss_gap(expected, diagnosis.losses(process))
+                gap = loss_gap(expected, losses(process))
                 if gap and noise is None:
-                    noise = diagnosis.loss_gap(
-                        expected, diagnosis.losses(self._measure(AS_WRITTEN, "", command).process(rank))
-                    )
+                    noise = loss_gap(expected, losses(self._measure(AS_WRITTEN, "", command).process(rank)))
                     noise = max(noise, _LEAST_GPU_NOISE if result.device == "cuda" else 0)
                 trial.state_matches = True if not gap else None if gap <= _NOISE_FACTOR * (noise or 0) else False
                 if trial.state_matches is False:
@@ -194,39 +182,9 @@ class CommandComparison:
         result.trials += [trials[remedy.name] for remedy in remedies]
 
 
-def _peak(process: Process) -> int:
-    return (
-        highest([process.last("startup"), *process.all("step"), *process.all("out-of-memory")], "peak_allocated_bytes")
-        or 0
-    )
-
-
 def _signature(path: str) -> tuple[int, int] | None:
     try:
         status = os.stat(path)
     except OSError:
         return None
     return status.st_size, status.st_mtime_ns
-
-
-def _require_training(measured: _Measured, which: str) -> None:
-    if measured.trial.status != "failed":
-        return
-    if measured.run.failure or measured.run.recording.last("fault"):
-        raise RunError(f"The {which} command failed: {measured.trial.reason}")
-    if measured.run.recording.last("step"):
-        raise RunError(
-            f"The {which} command is too short to compare: {measured.trial.reason}. Let it train for longer."
-        )
-    finished = "A resumed run that has already reached its last step does that. " if which == "resume" else ""
-    raise RunError(f"The {which} command never took an optimizer step. {finished}{NO_STEP_ADVICE}")
-
-
-def _require_fresh(fresh: _Measured) -> None:
-    for process in fresh.ranks.values():
-        restores = [event for event in process.all("state-load") if event.get("entries") and event["loads"]]
-        for event in restores + [load for load in process.all("load") if load.get("restores_optimizer")]:
-            raise RunError(
-                f"The fresh command restores optimizer state at {event['location']}, so it is not a fresh start. "
-                "If it resumes by itself, point it at an empty folder."
-            )

@@ -1,18 +1,16 @@
-"""watch, report and diff."""
+"""watch: run a command with the probe inside it, and again with each fix."""
 
 import os
 from collections.abc import Sequence
 from typing import Any
 
 from ..core.errors import UsageError
-from ..core.recording import read_recording
 from ..core.remedies import FOR_LOOP, FUSED, TRAINING_REMEDIES, Remedy
-from ..core.results import Diff, Progress, RunReport, TriedFix, WatchReport
+from ..core.results import Progress, RunReport, TriedFix, WatchReport
 from ..core.scratch import temporary_folder
-from ..diagnose.run import diagnose_run, well_formed
+from ..diagnose.run import diagnose_run
 from ..diagnose.training_findings import leaner_optimizers
-from ..diagnose.two_runs import diagnose_pair
-from ..formats.reader import PathLike, local_path
+from ..launch.commands import Launcher, as_command
 
 _STEPS_FOR_FIXES = 30
 
@@ -29,8 +27,6 @@ def watch(
     script_output: str = "terminal",
     progress: Progress | None = None,
 ) -> RunReport:
-    from ..launch.commands import Launcher, as_command
-
     if (steps is not None and steps < 1) or (timeout is not None and timeout <= 0):
         raise UsageError("--steps and --timeout must be above zero.")
     words = as_command(
@@ -88,15 +84,3 @@ def _outcome(remedy: Remedy, before: RunReport, after: RunReport, failure: str |
         change("peak_reserved_bytes"),
         change("step_seconds"),
     )
-
-
-def report(path: PathLike) -> RunReport:
-    recording = read_recording(local_path(path))
-    with well_formed(recording):
-        return diagnose_run(recording)
-
-
-def diff(a: PathLike, b: PathLike) -> Diff:
-    recordings = read_recording(local_path(a)), read_recording(local_path(b))
-    with well_formed(*recordings):
-        return diagnose_pair(*recordings)

@@ -5,12 +5,9 @@ from typing import Annotated
 import typer
 
 from .options import FailLevel, FailOn, HtmlFile, JsonFlag, MarkdownFile
-from .output import (
-    Output,
-    announce_guards,
-    checked_outputs,
-    progress_bar,
-)
+from .output import Output
+from .output_paths import checked_outputs
+from .progress import announce_guards, progress_bar
 
 
 def compare_resume(

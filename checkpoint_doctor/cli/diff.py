@@ -5,7 +5,8 @@ from typing import Annotated
 import typer
 
 from .options import FailLevel, FailOn, HtmlFile, JsonFlag, MarkdownFile
-from .output import Output, checked_outputs
+from .output import Output
+from .output_paths import checked_outputs
 
 
 def diff(
@@ -24,7 +25,7 @@ def diff(
       ckpt-doctor watch --fingerprint --steps 20 --output b.jsonl -- python b.py
       ckpt-doctor diff a.jsonl b.jsonl
     """
-    from ..api import watch as api
+    from ..api import recordings as api
     from ..report.diff import diff_document
 
     output = Output(as_json, checked_outputs({"--html": html, "--markdown": markdown}, [a, b]), fail_on.value)

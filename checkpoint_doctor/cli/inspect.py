@@ -5,7 +5,8 @@ from typing import Annotated
 import typer
 
 from .options import FailLevel, FailOn, HtmlFile, JsonFlag, MarkdownFile
-from .output import Output, checked_outputs
+from .output import Output
+from .output_paths import checked_outputs
 from .quick_inspect import run_inspect
 
 

@@ -1,6 +1,7 @@
 """Running inspect. Its plainest forms go around typer, which takes as long to start as a 4 GB file takes to inspect."""
 
-from .output import Output, progress_bar
+from .output import Output
+from .progress import progress_bar
 
 
 def run_inspect(path: str, output: Output, verify: bool = False, tensors: bool | str = False) -> int:

@@ -5,7 +5,8 @@ from typing import Annotated
 import typer
 
 from .options import FailLevel, FailOn, HtmlFile, JsonFlag, MarkdownFile
-from .output import Output, checked_outputs
+from .output import Output
+from .output_paths import checked_outputs
 
 
 def report(
@@ -22,7 +23,7 @@ def report(
       ckpt-doctor report run.jsonl
       ckpt-doctor report run.jsonl --html run.html
     """
-    from ..api import watch as api
+    from ..api import recordings as api
     from ..report.run import run_document
 
     output = Output(as_json, checked_outputs({"--html": html, "--markdown": markdown}, [recording]), fail_on.value)

@@ -6,7 +6,9 @@ from typing import Annotated
 import typer
 
 from .options import FailLevel, FailOn, HtmlFile, JsonFlag, MarkdownFile
-from .output import Output, announce_guards, checked_outputs
+from .output import Output
+from .output_paths import checked_outputs
+from .progress import announce_guards
 
 _TIMED_OUT = 124
 

@@ -18,8 +18,7 @@ class ProbePlan:
     fingerprint: bool = False
     snapshot: bool = False
     memory_limit: int | None = None
-    # The folder that takes the script's writes. Guarded runs are also seeded alike, so that their losses can be
-    # compared.
+    # The folder that takes the script's writes. Guarded runs are also seeded alike, so that their losses compare.
     overlay: str | None = None
     # Names from core.remedies.
     changes: list[str] = field(default_factory=list)

@@ -1,6 +1,6 @@
 """The ways of resuming. A strategy's code is what a user would paste, and what a trial runs."""
 
-import textwrap
+import re
 from dataclasses import dataclass
 from typing import Literal
 
@@ -28,19 +28,17 @@ class Strategy:
 
     def code(self, model: str | None = '["model"]', optimizer: str | None = '["optimizer"]') -> str:
         """Without one of the sections, the statements that need it are left out."""
-        statements = textwrap.dedent(self.template).strip().replace("\n    ", "\0").split("\n") if self.template else []
         if self.name == SAFE_RESUME:
-            arguments = ["model"] * (model is not None) + [
-                "optimizer" if model is not None else "optimizer=optimizer"
-            ] * (optimizer is not None)
-            return f"from checkpoint_doctor import safe_resume\nsafe_resume(path, {', '.join(arguments)})"
+            objects = "optimizer=optimizer" if model is None else "model" if optimizer is None else "model, optimizer"
+            return f"from checkpoint_doctor import safe_resume\nsafe_resume(path, {objects})"
+        # An indented line belongs to the statement above it.
+        statements = re.split(r"\n(?! )", self.template)
         kept = [
             line
             for line in statements
             if (model is not None or "{model}" not in line) and (optimizer is not None or "optimizer" not in line)
         ]
-        lines = [line.replace("{model}", model or "").replace("{optimizer}", optimizer or "") for line in kept]
-        return "\n".join(lines).replace("\0", "\n    ")
+        return "\n".join(kept).replace("{model}", model or "").replace("{optimizer}", optimizer or "")
 
 
 _RESTORE = "model.load_state_dict(ckpt{model})\noptimizer.load_state_dict(ckpt{optimizer})"

@@ -1,17 +1,14 @@
-"""Comparing a user's fresh and resumed runs, and choosing the smallest edit that closes the gap."""
+"""Comparing a user's fresh and resumed runs, and choosing the remedy that closes the gap."""
 
-import math
-import re
 from collections.abc import Iterator
 
-from ..core import remedies
 from ..core.finding import Finding, by_importance, finding
 from ..core.memory import CUDA_BLOCK_BYTES
 from ..core.recording import Process
 from ..core.results import Comparison, Trial
-from ..core.text import capitalised, format_size, listing
+from ..core.text import capitalised, format_size
 from .comparison import CAUSES, failure_findings, gap_sentence, measurement_notes, memory_name
-from .ranks import checkpoint_loads, most_common, step_seconds
+from .ranks import checkpoint_loads, step_seconds
 from .resume_findings import misplaced_counters, retentions
 from .trials import fill_memory, highest, need, tolerance
 
@@ -32,51 +29,6 @@ def held_bytes(process: Process) -> dict[str, int]:
     return {
         "checkpoint-retained": sum(kept.on_device for kept in retentions(process)),
         "step-on-device": CUDA_BLOCK_BYTES * misplaced_counters(process),
-    }
-
-
-def losses(process: Process) -> list[float]:
-    return [step["loss"] for step in process.all("step") if "loss" in step]
-
-
-def loss_gap(a: list[float], b: list[float]) -> float:
-    """The largest relative difference."""
-    gaps = [abs(x - y) / max(abs(x), abs(y)) for x, y in zip(a, b, strict=False) if repr(x) != repr(y) and x != y]
-    return math.inf if any(map(math.isnan, gaps)) else max(gaps, default=0.0)
-
-
-def why_not_comparable(fresh: Process, resumed: Process) -> list[str]:
-    reasons = []
-    for name, process in (("fresh", fresh), ("resumed", resumed)):
-        if (
-            process.all("out-of-memory")
-            and process.last("step").get("step", 0) >= process.last("out-of-memory")["step"]
-        ):
-            reasons.append(f"the {name} run caught an out-of-memory error and went on")
-    if not fresh.all("step") or not resumed.all("step"):
-        return reasons
-    facts = [_workload_facts(process) for process in (fresh, resumed)]
-    differing = [
-        name for name in facts[0] if facts[0][name] != facts[1][name] and None not in (facts[0][name], facts[1][name])
-    ]
-    return reasons + [
-        f"the {name} is {facts[0][name]} when fresh and {facts[1][name]} when resumed" for name in differing
-    ]
-
-
-def _workload_facts(process: Process) -> dict[str, object]:
-    steps, setup = process.all("step"), process.last("setup")
-    # A fresh run's first step does not set its peak.
-    largest = max((step["batch_shape"] for step in steps[1:] if step.get("batch_shape")), key=math.prod, default=None)
-    return {
-        "largest batch": largest and "x".join(map(str, largest)),
-        "number of backward passes a step": most_common([step.get("backward_passes") for step in steps]),
-        "number of ranks": setup["world_size"],
-        "device": setup["device"].partition(":")[0],
-        **{
-            name: setup["settings"].get(name)
-            for name in ("parameter count", "parameter dtype", "optimizer", "autocast")
-        },
     }
 
 
@@ -135,59 +87,3 @@ def _recommend(result: Comparison, fresh: Trial, written: Trial, tried: list[Tri
         result.notes.append("No fix that can be applied from outside helped.")
         return
     result.recommended, result.fix, result.tied = best.strategy, best.code, [trial.strategy for trial in closing[1:]]
-
-
-def edit_for(remedy: remedies.Remedy, resumed: Process, written: Process) -> str:
-    """The change to make, at the user's own lines. `resumed` is a changed run where the `written` one died early."""
-    already_on_cpu = {load["location"] for load in checkpoint_loads(written) if set(load["bytes"]) <= {"cpu"}}
-    loads, uses = checkpoint_loads(resumed), resumed.all("state-load")
-    if remedies.LATE in remedy.changes:
-        places = listing(dict.fromkeys(event["location"] for event in [*loads, *uses]), 8)
-        return (
-            f"# replace the loading at {places} with:\nfrom checkpoint_doctor import "
-            f"safe_resume\n{_safe_resume_call(loads, uses)}"
-        )
-    lines = [f"# run with {remedies.EXPANDABLE_SETTING}"] * (remedies.EXPANDABLE in remedy.changes)
-    for load in loads if remedies.TO_CPU in remedy.changes else ():
-        if load["location"] not in already_on_cpu:
-            lines += [f"# at {load['location']}, load to the CPU:", _loading_to_cpu(load)]
-    for kept in retentions(resumed) if remedies.RELEASE in remedy.changes else ():
-        if kept.release_code:
-            lines += [
-                f"# after {kept.last_use or kept.load['location']}, once nothing else reads it, add:",
-                kept.release_code,
-            ]
-    if remedies.EMPTY_CACHE in remedy.changes:
-        lines += [f"# after {(uses or loads)[-1]['location']}, and after any del, add:", "torch.cuda.empty_cache()"]
-    return "\n".join(lines)
-
-
-def _loading_to_cpu(load: dict[str, str]) -> str:
-    name, source = "device" if load["kind"] == "safetensors" else "map_location", load["source"] or ""
-    simple = r"(?:[^(),]|\([^()]*\))+"
-    for pattern, replacement in (
-        (rf"{name}\s*={simple}", f'{name}="cpu"'),
-        (rf"(load(?:_file)?\({simple})(?=\)|,\s*\w+\s*=)", rf'\1, {name}="cpu"'),
-    ):
-        edited, count = re.subn(pattern, replacement, source, count=1)
-        if count and not load["via"]:
-            return edited
-    return f'# pass {name}="cpu"' + (f" to the load inside {load['via']}" if load["via"] else "")
-
-
-def _safe_resume_call(loads: list[dict[str, str]], uses: list[dict[str, str]]) -> str:
-    """With the script's own names, where its lines show them."""
-
-    def found(pattern: str, events: list[dict[str, str]], default: str) -> str:
-        return next((match[1] for event in events if (match := re.search(pattern, event["source"] or ""))), default)
-
-    path = found(r"load(?:_file)?\(((?:[^(),]|\([^()]*\))+)[,)]", loads, "path")
-    model, optimizer = (
-        found(r"([\w.]+)\.load_state_dict", [use for use in uses if use["target"] == kind], kind)
-        for kind in ("model", "optimizer")
-    )
-    has_optimizer = any(use["target"] == "optimizer" for use in uses)
-    return (
-        f"resumed = safe_resume({path}, {model}{f', {optimizer}' if has_optimizer else ''})  # other entries: "
-        "resumed.extras"
-    )

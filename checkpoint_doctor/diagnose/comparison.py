@@ -74,8 +74,8 @@ def _cache_notes(trials: list[Trial]) -> list[str]:
         if cached - usual > max(tolerance(fresh), (fresh.allocated_after_load_bytes or 0) // 4):
             return [
                 f"After {trial.strategy} has loaded, {format_size(cached - usual)} is freed but stays in the "
-                "allocator's cache, so "
-                "nvidia-smi does not drop when the dict is deleted. Training reuses those blocks where they fit."
+                "allocator's cache, so nvidia-smi does not drop when the dict is deleted. Training reuses those "
+                "blocks where they fit."
             ]
     return []
 

@@ -2,6 +2,7 @@
 
 import statistics
 from collections import Counter
+from collections.abc import Mapping
 from typing import Any
 
 from ..core.recording import Event, Process, Recording
@@ -21,6 +22,10 @@ CATEGORIES = {
     "allocator_cache": "allocator cache",
     "cuda_context": "CUDA context",
 }
+
+
+def by_category_name(sizes: Mapping[str, int | None]) -> dict[str, int]:
+    return {CATEGORIES[name]: nbytes for name, nbytes in sizes.items() if nbytes}
 
 
 def training_processes(recording: Recording) -> list[Process]:

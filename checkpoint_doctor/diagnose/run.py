@@ -9,8 +9,11 @@ from ..core.finding import Finding, by_importance, finding
 from ..core.recording import Process, Recording
 from ..core.results import Rank, RunReport
 from ..core.text import counted, first_sentences, format_size, listing
-from . import growth, resume_findings, training_findings
+from . import resume_findings, training_findings
+from .held_growth import held_growth
 from .ranks import summarise, training_processes
+from .trends import ENOUGH_STEPS
+from .unheld_growth import unheld_growth, varying_shapes
 
 CHECKS: list[Callable[[Process, Rank], Iterator[Finding]]] = [
     training_findings.out_of_memory,
@@ -19,9 +22,9 @@ CHECKS: list[Callable[[Process, Rank], Iterator[Finding]]] = [
     resume_findings.foreign_device,
     resume_findings.state_cast,
     resume_findings.step_on_device,
-    growth.held_growth,
-    growth.unheld_growth,
-    growth.varying_shapes,
+    held_growth,
+    unheld_growth,
+    varying_shapes,
     training_findings.empty_cache_in_loop,
     training_findings.optimizer_temporaries,
     training_findings.ddp_buckets,
@@ -100,8 +103,8 @@ def _notes(ranks: list[Rank]) -> list[str]:
         notes.append("Measured on the CPU: sizes are tensor bytes, counted on sampled steps.")
     if unknown := {rank.device for rank in ranks if rank.device and not rank.device.startswith(("cpu", "cuda"))}:
         notes.append(f"Peaks on {listing(sorted(unknown))} cannot be measured.")
-    if 0 < max((rank.steps for rank in ranks), default=0) < growth.ENOUGH_STEPS:
-        notes.append(f"Growth needs at least {growth.ENOUGH_STEPS} steps to judge.")
+    if 0 < max((rank.steps for rank in ranks), default=0) < ENOUGH_STEPS:
+        notes.append(f"Growth needs at least {ENOUGH_STEPS} steps to judge.")
     return notes
 
 

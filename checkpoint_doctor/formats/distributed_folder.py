@@ -25,8 +25,7 @@ def read_distributed(folder: str) -> Index:
         _Folder(index, attributes(metadata)).read()
     except (KeyError, TypeError, ValueError, AttributeError, IndexError):
         raise DamagedError(f"its {METADATA_NAME} is malformed") from None
-    # Flattening would turn keys into text and drop empty dicts, so save_checkpoint stores all but the shards as one
-    # leaf.
+    # Flattening turns keys into text and drops empty dicts, so save_checkpoint stores the unsharded rest as one leaf.
     match index.root.get(HEADER_KEY):
         case (dict() as unsharded,):
             index.root.update(unsharded)

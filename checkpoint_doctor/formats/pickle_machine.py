@@ -78,8 +78,7 @@ class _Machine:
         self.position = 0
 
     def run(self, at: int) -> tuple[Any, int]:
-        # The opcodes that every tensor needs are inline and in order of frequency: this loop is most of an index's
-        # cost.
+        # This loop is most of an index's cost, so the opcodes of a tensor are inline, the commonest first.
         data, stack, marks, memo, builder = self.data, self.stack, self.marks, self.memo, self.builder
         push, pop = stack.append, stack.pop
         try:

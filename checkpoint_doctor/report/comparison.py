@@ -7,23 +7,8 @@ from ..core.strategies import AS_WRITTEN
 from ..core.text import format_size, listing
 from ..diagnose.comparison import CAUSES, memory_name
 from ..diagnose.trials import need, tolerance
-from .document import (
-    BarChart,
-    Block,
-    Code,
-    Document,
-    Facts,
-    Findings,
-    Heading,
-    LineChart,
-    Paragraph,
-    Table,
-    digits_for,
-    environment_line,
-    mebibytes,
-    seconds,
-    without_empty_columns,
-)
+from .document import BarChart, Block, Code, Document, Facts, Heading, LineChart, Paragraph, Table
+from .parts import digits_for, findings_and_notes, mebibytes, seconds, setup, without_empty_columns
 
 
 def comparison_document(result: Comparison, show_code: bool = False) -> Document:
@@ -38,13 +23,8 @@ def comparison_document(result: Comparison, show_code: bool = False) -> Document
     blocks += [Heading("Strategies"), Facts([(trial.strategy, _about(trial)) for trial in result.trials[1:]])]
     if show_code:
         blocks += [block for trial in ran if trial.code for block in (Heading(trial.strategy), Code(trial.code))]
-    if result.findings:
-        blocks += [Heading("Findings"), Findings(result.findings)]
-    limit = [f"Memory limit {format_size(result.memory_limit_bytes)}."] if result.memory_limit_bytes else []
-    blocks += [
-        Heading("Setup"),
-        Paragraph(" ".join([f"{result.workload}; {environment_line(result.environment)}.", *limit, *result.notes])),
-    ]
+    limit = f"; memory limit {format_size(result.memory_limit_bytes)}" if result.memory_limit_bytes else ""
+    blocks += [*findings_and_notes(result), *setup(result.workload + limit, result.environment)]
     return Document("ckpt-doctor compare-resume", result.verdict, [*blocks, *_fix(result)])
 
 

@@ -3,21 +3,9 @@
 from functools import partial
 
 from ..core.results import Diff, Difference
-from ..diagnose.ranks import CATEGORIES
-from .document import (
-    BarChart,
-    Block,
-    Document,
-    Facts,
-    Findings,
-    Heading,
-    LineChart,
-    Paragraph,
-    Table,
-    digits_for,
-    environment_line,
-    mebibytes,
-)
+from ..diagnose.ranks import CATEGORIES, by_category_name
+from .document import BarChart, Block, Document, Facts, Heading, LineChart, Paragraph, Table
+from .parts import digits_for, findings_and_notes, mebibytes, setup
 from .run import timeline_series
 
 
@@ -42,10 +30,7 @@ def diff_document(result: Diff) -> Document:
         name: [(step + shift, nbytes) for step, nbytes in timeline_series(run, 1)]
         for name, run, shift in zip("AB", result.runs, shifts, strict=True)
     }
-    bars = {
-        name: {CATEGORIES[part]: nbytes for part, nbytes in run.categories.items() if nbytes}
-        for name, run in zip("AB", result.runs, strict=True)
-    }
+    bars = {name: by_category_name(run.categories) for name, run in zip("AB", result.runs, strict=True)}
     marks = {f"{name} loaded": shift for name, run, shift in zip("AB", result.runs, shifts, strict=True) if run.loads}
     settings = [
         [item.name, *("-" if value is None else str(value) for value in (item.a, item.b))]
@@ -63,7 +48,5 @@ def diff_document(result: Diff) -> Document:
         Heading("Divergence"),
         Paragraph(result.divergence),
     ]
-    if result.findings:
-        blocks += [Heading("Findings"), Findings(result.findings)]
-    blocks += [Heading("Setup of A"), Paragraph(" ".join([f"{environment_line(result.environment)}.", *result.notes]))]
+    blocks += [*findings_and_notes(result), *setup("", result.environment, "Setup of A")]
     return Document("ckpt-doctor diff", result.verdict, blocks)

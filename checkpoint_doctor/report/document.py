@@ -2,7 +2,6 @@
 
 import unicodedata
 from dataclasses import dataclass, field
-from typing import Any
 
 from ..core.finding import Finding
 
@@ -81,36 +80,4 @@ def visible(text: str) -> str:
     return "".join(
         " " if unicodedata.category(char) == "Zs" else char if char.isprintable() else ascii(char)[1:-1]
         for char in text
-    )
-
-
-def mebibytes(nbytes: int | None, signed: bool = False, digits: int = 0) -> str:
-    if nbytes is None:
-        return "-"
-    return f"{round(nbytes / 2**20, digits) + 0.0:{'+' if signed else ''},.{digits}f}"
-
-
-def digits_for(largest_bytes: int | None) -> int:
-    """Decimals that keep a table of MiB readable."""
-    return 0 if (largest_bytes or 0) >= 2**30 else 1 if (largest_bytes or 0) >= 2**24 else 2
-
-
-def seconds(value: float | None) -> str:
-    return "-" if value is None else f"{value:.3f}" if value < 1 else f"{value:.2f}"
-
-
-def environment_line(environment: dict[str, Any]) -> str:
-    return ", ".join(
-        str(value) if name == "hardware" else f"{name.replace('_', ' ')} {value}"
-        for name, value in environment.items()
-        if value
-    )
-
-
-def without_empty_columns(table: Table) -> Table:
-    keep = [at for at in range(len(table.headers)) if any(row[at] not in ("-", "") for row in table.rows)]
-    return Table(
-        [table.headers[at] for at in keep],
-        [[row[at] for at in keep] for row in table.rows],
-        "".join(table.align[at] for at in keep),
     )

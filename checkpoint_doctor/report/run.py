@@ -5,24 +5,10 @@ from functools import partial
 
 from ..core.results import Rank, RunReport
 from ..core.text import format_size, listing
-from ..diagnose.ranks import CATEGORIES
+from ..diagnose.ranks import CATEGORIES, by_category_name
 from ..diagnose.training_findings import phase_name
-from .document import (
-    BarChart,
-    Block,
-    Document,
-    Facts,
-    Findings,
-    Heading,
-    LineChart,
-    Paragraph,
-    Table,
-    digits_for,
-    environment_line,
-    mebibytes,
-    seconds,
-    without_empty_columns,
-)
+from .document import BarChart, Block, Document, Facts, Heading, LineChart, Paragraph, Table
+from .parts import digits_for, findings_and_notes, mebibytes, seconds, setup, without_empty_columns
 
 _SHOWN_LOADS = 8
 
@@ -37,10 +23,7 @@ def run_document(result: RunReport) -> Document:
             *_charts(result, fullest),
             *_loads(fullest),
         ]
-    if result.findings:
-        blocks += [Heading("Findings"), Findings(result.findings)]
-    setup = "; ".join(filter(None, [shlex.join(result.script), environment_line(result.environment)]))
-    blocks += [*_fixes(result), Heading("Setup"), Paragraph(" ".join([f"{setup}.", *result.notes]))]
+    blocks += [*findings_and_notes(result), *_fixes(result), *setup(shlex.join(result.script), result.environment)]
     return Document(f"ckpt-doctor {result.command}", result.verdict, blocks)
 
 
@@ -92,10 +75,7 @@ def _categories(rank: Rank, among_several: bool) -> list[Block]:
         if nbytes or (nbytes is None and rank.device != "cpu")
     ]
     title = f"At the peak, in {phase_name(rank.peak_phase)}" + (f" of rank {rank.rank}" if among_several else "")
-    bars = {
-        phase: {CATEGORIES[name]: nbytes for name, nbytes in split.items() if nbytes}
-        for phase, split in rank.phase_categories.items()
-    }
+    bars = {phase: by_category_name(split) for phase, split in rank.phase_categories.items()}
     return [Heading(title), Table(["", "MiB", "x weights"], rows, "lrr"), BarChart("Each phase's peak", bars)]
 
 
@@ -127,12 +107,7 @@ def _charts(result: RunReport, fullest: Rank) -> list[Block]:
         charts.append(
             BarChart(
                 "Each rank's peak",
-                {
-                    f"rank {rank.rank}": {
-                        CATEGORIES[name]: nbytes for name, nbytes in rank.categories.items() if nbytes
-                    }
-                    for rank in result.ranks
-                },
+                {f"rank {rank.rank}": by_category_name(rank.categories) for rank in result.ranks},
             )
         )
     return charts

@@ -96,9 +96,8 @@ class OptimizerStep:
         if asked == "auto" and not any(param.is_cuda for param in entries):
             return False, "the parameters are not on CUDA" if entries else "the optimizer has no state to place"
         if asked == "auto" and (kind is None or kind.eager_because):
-            return False, (
-                kind and kind.eager_because
-            ) or f"{type(self.optimizer).__name__} is not known to allow late placement"
+            unknown = f"{type(self.optimizer).__name__} is not known to allow late placement"
+            return False, (kind and kind.eager_because) or unknown
         if not all(isinstance(entry, dict) for _, _, entry in entries.values()):
             return False, "the state is not a dict for each parameter"
         names: dict[Storage, str] = {}
@@ -160,17 +159,3 @@ class OptimizerStep:
         optimizer.__setstate__(
             {"state": defaultdict(dict, state | self.match.loose), "param_groups": optimizer.param_groups}
         )
-
-
-def load_late(load_state_dict: Any, optimizer: Any, state_dict: dict[str, Any]) -> None:
-    """Late placement for a state dict in host memory. An optimizer not known to allow it loads as usual."""
-    kind = stock_kind(optimizer)
-    if kind is None or kind.eager_because or not takes_load_hooks(optimizer) or has_load_pre_hooks(optimizer):
-        load_state_dict(optimizer, state_dict)
-        return
-    match = match_state(optimizer, state_dict, {}, [], strict=True)
-    load_state_dict(optimizer, {"state": {}, "param_groups": match.groups})
-    pending = {
-        param: Pending(name, group, dict(entry), on_host=True) for param, (name, group, entry) in match.entries.items()
-    }
-    optimizer.state = PendingState(StateLayout(kind, "param", saved_on_gpu=False), pending | match.loose, tagged=False)

@@ -94,8 +94,7 @@ def _order(number: int, ours: list[Any], theirs: list[Any], strict: bool) -> lis
     if len(ours) != count:
         raise MismatchError(
             f"group {number} has {counted(count, 'parameter')} in the file and {len(ours)} here. {_REBUILD}, with "
-            "the same "
-            "parameters frozen"
+            "the same parameters frozen"
         )
     return list(range(count))
 

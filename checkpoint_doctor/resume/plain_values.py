@@ -114,8 +114,7 @@ def _to_plain(value: Any, name: str, for_torch: bool) -> Any:
     except (KeyError, ValueError):
         raise UsageError(
             f"{name} is a {cls.__module__}.{cls.__qualname__}, which could be loaded again only by running code. "
-            "Convert "
-            "it to dicts, lists, numbers, text or tensors. Nothing was written."
+            "Convert it to dicts, lists, numbers, text or tensors. Nothing was written."
         ) from None
     return {TAG: kind, "value": _to_plain(packed, name, for_torch)}
 

@@ -53,8 +53,7 @@ class StatefulStep:
         elif names := sorted({node.name for _, node in walk(self.state) if isinstance(node, Placeholder | Global)}):
             raise MismatchError(
                 f"{self.section.label} holds {listing(names)}, which would have to be imported. "
-                "If you "
-                "trust the file, allow that with torch.serialization.add_safe_globals."
+                "If you trust the file, allow that with torch.serialization.add_safe_globals."
             )
 
     def apply(self) -> None:

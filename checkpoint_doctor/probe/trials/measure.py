@@ -13,8 +13,9 @@ from ...core.strategies import FRESH
 from ...core.workload import Workload
 from ..meters import host_growth, limit_memory, nvidia_smi_bytes
 from ..tensors import storages_in, tensors_in
+from .digests import state_digests
 from .peaks import Peaks, Reading
-from .prepare import choose_device, state_digests
+from .prepare import choose_device
 from .workloads import build_workload, builder, train_step
 
 

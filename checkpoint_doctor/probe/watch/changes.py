@@ -4,7 +4,7 @@ import functools
 import os
 import random
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -12,12 +12,10 @@ from ...core import remedies
 from ...core.probe_plan import ProbePlan
 from ..meters import limit_memory
 from ..torch_internals import record_allocation_history, when_cuda_starts
+from .imports import after_import
 from .loads import release
+from .session import Session
 from .settings import rank_of_process
-
-if TYPE_CHECKING:
-    from .hooks import AfterImport
-    from .session import Session
 
 
 class Changes:
@@ -26,7 +24,7 @@ class Changes:
         self.skips_empty_cache = remedies.NO_EMPTY_CACHE in self.names
         self._empty_cache = torch.cuda.empty_cache
 
-    def apply_at_start(self, after_import: "AfterImport") -> None:
+    def apply_at_start(self) -> None:
         plan = self.plan
         if plan.overlay:
             # A script that seeds itself overrides these. One that does not now repeats from trial to trial.
@@ -56,11 +54,11 @@ class Changes:
         if remedies.LATE not in self.names or isinstance(target, torch.nn.Module):
             return original
         sys.path += [folder for folder in self.plan.libraries if folder not in sys.path]
-        from ...resume.optimizer import load_late
+        from ...resume.late_load import load_late
 
         return functools.partial(load_late, original)
 
-    def after_state_load(self, session: "Session") -> None:
+    def after_state_load(self, session: Session) -> None:
         if session.loading.state_loads != self.plan.state_loads.get(str(rank_of_process()["rank"])):
             return
         for load in session.loads.all if remedies.RELEASE in self.names else ():

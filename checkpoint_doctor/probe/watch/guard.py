@@ -1,20 +1,12 @@
 """Sending a script's file changes to an overlay, and refusing those that get past it."""
 
-import builtins
-import contextlib
 import errno
-import functools
-import glob
-import io
 import os
-import pathlib
 import posix
-import shutil
 import stat
-import sys
-from collections.abc import Callable, Iterator
 from typing import Any
 
+from .folder_entries import Entries, Entry
 from .overlay import Overlay, failure
 
 _WRITE_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
@@ -30,48 +22,6 @@ _CHANGES = {
     "os.chmod": [(0, 2)],
     "os.utime": [(0, 3)],
 }
-
-
-class _Entry:
-    """What os.scandir yields, for a folder that the script has changed."""
-
-    def __init__(self, folder: Any, name: Any) -> None:
-        self.name, self.path = name, os.path.join(folder, name)
-
-    def __fspath__(self) -> Any:
-        return self.path
-
-    def stat(self, *, follow_symlinks: bool = True) -> os.stat_result:
-        return os.stat(self.path, follow_symlinks=follow_symlinks)
-
-    def is_symlink(self) -> bool:
-        return os.path.islink(self.path)
-
-    def is_dir(self, *, follow_symlinks: bool = True) -> bool:
-        return os.path.isdir(self.path) and (follow_symlinks or not self.is_symlink())
-
-    def is_file(self, *, follow_symlinks: bool = True) -> bool:
-        return os.path.isfile(self.path) and (follow_symlinks or not self.is_symlink())
-
-    def is_junction(self) -> bool:
-        return False
-
-
-class _Entries(contextlib.AbstractContextManager["_Entries"]):
-    def __init__(self, entries: list[_Entry]) -> None:
-        self._entries = iter(entries)
-
-    def __iter__(self) -> Iterator[_Entry]:
-        return self
-
-    def __next__(self) -> _Entry:
-        return next(self._entries)
-
-    def __exit__(self, *_: object) -> None:
-        return None
-
-    def close(self) -> None:
-        return None
 
 
 class Guard:
@@ -150,7 +100,7 @@ class Guard:
         path = "." if path is None else path
         if isinstance(path, int) or not self.overlay.is_changed(self._path(path)):
             return original(path)
-        return _Entries([_Entry(os.fspath(path), name) for name in os.listdir(path)])
+        return Entries([Entry(os.fspath(path), name) for name in os.listdir(path)])
 
     def _new(self, path: Any, dir_fd: int | None) -> str:
         resolved = self._path(path, dir_fd, follow=False)
@@ -239,55 +189,3 @@ class Guard:
 
 def _is_special(path: str) -> bool:
     return posix.access(path, os.F_OK) and (stat.S_ISFIFO(mode := posix.stat(path).st_mode) or stat.S_ISCHR(mode))
-
-
-_GUARDED = (
-    "open stat lstat access readlink chdir listxattr chmod utime truncate chown setxattr listdir scandir mkdir "
-    "symlink unlink remove rmdir rename replace link"
-)
-
-
-def _standing_in(method: Callable[..., Any], original: Any) -> Any:
-    # A partial, like the built-in that it replaces, does not become a method when a class holds it.
-    return functools.update_wrapper(functools.partial(method, original), original)
-
-
-def install(folder: str, after_import: Callable[[str, Callable[[Any], None]], None]) -> None:
-    guard = Guard(folder)
-    # Python 3.10's pathlib and 3.13's glob keep their own references.
-    keepers = [
-        getattr(pathlib, "_NormalAccessor", None),
-        getattr(glob, "_Globber", None),
-        getattr(glob, "_StringGlobber", None),
-    ]
-    builtins.open = io.open = _standing_in(guard.file_open, io.open)
-    if keepers[0] is not None:
-        keepers[0].open = staticmethod(io.open)
-    for name in filter(functools.partial(hasattr, os), _GUARDED.split()):
-        original = getattr(os, name)
-        setattr(os, name, guarded := _standing_in(getattr(guard, name), original))
-        for supported in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
-            if original in supported:
-                supported.add(guarded)
-        for keeper in keepers:
-            if getattr(keeper, name, None) is original:
-                setattr(keeper, name, staticmethod(guarded))
-    # Walking by descriptor would list the real folder, and not the script's view of it.
-    vars(shutil).update(_use_fd_functions=False, _rmtree_impl=vars(shutil)["_rmtree_unsafe"])
-    sys.addaudithook(guard.refuse_unguarded)
-    after_import("torch", functools.partial(_guard_torch, guard))
-    after_import("safetensors", functools.partial(_guard_safetensors, guard))
-
-
-def _guard_torch(guard: Guard, torch: Any) -> None:
-    from ..torch_internals import redirect_file_access
-
-    redirect_file_access(guard.for_writing, guard.for_reading)
-
-
-def _guard_safetensors(guard: Guard, safetensors: Any) -> None:
-    serialize, safe_open = safetensors.serialize_file, safetensors.safe_open
-    safetensors.serialize_file = lambda tensors, filename, *args, **options: serialize(
-        tensors, guard.for_writing(filename), *args, **options
-    )
-    safetensors.safe_open = lambda filename, *args, **options: safe_open(guard.for_reading(filename), *args, **options)

@@ -1,14 +1,10 @@
 """Wrapping the few torch calls that mark a run's phases. Each wrapper calls the original with the same arguments."""
 
 import atexit
-import contextlib
 import functools
 import inspect
 import os
-import sys
-import threading
 import time
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,51 +12,10 @@ import torch
 from ...core.probe_plan import ProbePlan
 from .. import torch_internals as internals
 from . import load_hooks
-from .changes import Changes
+from .imports import after_import
 from .memory import Ledger
+from .probe import Probe
 from .sampling import Sampling
-from .session import Session
-
-AfterImport = Callable[[str, Callable[[Any], None]], None]
-
-
-class Probe:
-    def __init__(self, plan: ProbePlan) -> None:
-        self.plan = plan
-        self.stats = internals.AllocatorStats() if torch.backends.cuda.is_built() else None
-        self.changes = Changes(plan)
-        self.compiling = False
-        self.restart()
-
-    def restart(self) -> None:
-        """A forked process is a rank or a worker of its own."""
-        self.session = Session(self.plan, self.stats)
-        self.broken = False
-        # Inside a forward or a backward pass, on any thread: DataParallel and autograd have their own.
-        self.busy = False
-        self.stepping = False
-        self.counts_outputs = False
-        self.lock = threading.RLock()
-
-    def call(self, action: Callable[..., Any], *args: Any, **options: Any) -> Any:
-        """Run a part of the probe. Its fault must never be the script's."""
-        if self.broken or (torch.cuda.is_initialized() and self._is_capturing()):
-            return None
-        try:
-            with self.lock, internals.plain_tensor_calls():
-                return action(*args, **options)
-        except Exception as error:
-            self.broken = True
-            print(
-                f"ckpt-doctor: the probe failed and has stopped recording. Training goes on. {error!r}", file=sys.stderr
-            )
-            with contextlib.suppress(Exception):
-                self.session.write("fault", message=repr(error))
-            return None
-
-    def _is_capturing(self) -> bool:
-        device = self.session.phases.device
-        return device is not None and device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def _module_call(probe: Probe, original: Any) -> Any:
@@ -222,16 +177,16 @@ def _note_calls(probe: Probe) -> None:
         internals.untyped.autograd.graph.saved_tensors_hooks.__enter__ = entered
 
 
-def install(plan: ProbePlan, after_import: AfterImport) -> None:
+def install(plan: ProbePlan) -> None:
     probe = Probe(plan)
     module_call = torch.nn.Module.__call__
     internals.untyped.nn.Module.__call__ = _module_call(probe, module_call)
     torch.autograd.backward = _backward(probe, torch.autograd.backward)
     internals.wrap_optimizer_steps(functools.partial(_step, probe))
     _note_calls(probe)
-    load_hooks.install(probe, after_import)
+    load_hooks.install(probe)
     after_import("torch._dynamo", lambda _: probe.call(_stay_out_of_compiled_code, probe, module_call))
-    probe.changes.apply_at_start(after_import)
+    probe.changes.apply_at_start()
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=probe.restart)
     atexit.register(lambda: probe.call(probe.session.finish))

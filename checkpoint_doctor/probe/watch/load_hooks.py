@@ -3,18 +3,18 @@
 import functools
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-if TYPE_CHECKING:
-    from .hooks import AfterImport, Probe
+from .imports import after_import
+from .probe import Probe
 
 
 class _Nesting:
     """Only the outermost of several wrapped calls is the script's own."""
 
-    def __init__(self, probe: "Probe") -> None:
+    def __init__(self, probe: Probe) -> None:
         self.probe, self.depth = probe, 0
 
     def begin_load(self) -> tuple[Any, Any]:
@@ -150,7 +150,7 @@ def _safe_resume(nesting: _Nesting, original: Callable[..., Any]) -> Any:
     return safe_resume
 
 
-def install(probe: "Probe", after_import: "AfterImport") -> None:
+def install(probe: Probe) -> None:
     nesting = _Nesting(probe)
     torch.load = torch.serialization.load = _reader(nesting, torch.load, "torch.load", "f", "map_location")
     for cls in (torch.nn.Module, torch.optim.Optimizer):

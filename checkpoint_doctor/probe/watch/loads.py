@@ -10,7 +10,8 @@ from typing import Any
 
 from ...core.tree import walk
 from ..tensors import storages_in, storages_of
-from .reach import Slot, holder_of, is_tensor, members, search
+from .members import members
+from .reach import Slot, holder_of, is_tensor, search
 from .training import Storages
 
 # A data set may call torch.load for every sample.

@@ -1,60 +1,25 @@
 """Finding which of the script's variables lead to tensors.
 
 The search goes forwards from the running frames and the user's modules: gc.get_referrers misses running frames.
-It reads only `__dict__`s, slots and plain containers, so none of the script's code runs.
 """
 
-import contextlib
-import functools
 import inspect
 import itertools
 import sys
 import types
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from .members import SCALARS, SKIPPED_PACKAGES, members
 from .places import frames, is_ours, is_users
 
 _MAX_OBJECTS = 300_000
 _MAX_DEPTH = 12
-_LONG = 2_000
-_SCALARS = frozenset(
-    {
-        str,
-        bytes,
-        int,
-        float,
-        bool,
-        complex,
-        type(None),
-        range,
-        types.BuiltinFunctionType,
-        types.CodeType,
-        torch.dtype,
-        torch.device,
-    }
-)
 _PLAIN_TABLES = (dict, OrderedDict, set)
-_SEQUENCES = (list, tuple, deque, set, frozenset)
-# Large, and never holders.
-_SKIPPED_PACKAGES = (
-    "logging",
-    "threading",
-    "multiprocessing",
-    "rich",
-    "tqdm",
-    "importlib",
-    "_frozen_importlib",
-    "torch._dynamo",
-    "torch.fx",
-    "torch._inductor",
-    "sympy",
-    "_ckpt_doctor_probe",
-)
 
 
 @dataclass(slots=True)
@@ -75,7 +40,7 @@ class Slot:
     def name(self) -> str:
         if self.parent is None:
             return str(self.key)
-        key = repr(self.key)[:60] if type(self.key) in _SCALARS else "..."
+        key = repr(self.key)[:60] if type(self.key) in SCALARS else "..."
         owner = self.parent.name.removesuffix("._modules").removesuffix("._buffers")
         is_attribute = self.kind == "attribute" or owner != self.parent.name
         return f"{owner}.{self.key}" if is_attribute else f"{owner}[{key}]"
@@ -121,7 +86,7 @@ def roots(everywhere: bool) -> Iterator[Slot]:
     for users in (True, False):
         for name, table in modules:
             is_own = name in ("__main__", "__mp_main__") or ("__file__" in table and is_users(table["__file__"]))
-            if is_own == users and (users or everywhere) and not name.startswith(_SKIPPED_PACKAGES):
+            if is_own == users and (users or everywhere) and not name.startswith(SKIPPED_PACKAGES):
                 prefix = "" if name in ("__main__", "__mp_main__") else f"{name}."
                 yield from (
                     Slot(value, prefix + key, "variable", None, "", table if not prefix else None)
@@ -134,70 +99,9 @@ def roots(everywhere: bool) -> Iterator[Slot]:
                 yield from (Slot(value, key, "variable", None, function) for key, value in _locals_of(frame).items())
 
 
-@functools.lru_cache(maxsize=4096)
-def _layout(cls: type) -> tuple[bool, list[Any]] | None:
-    """Whether instances have a dict, and their slots. None for a class that is not searched."""
-    if issubclass(cls, types.ModuleType | types.FrameType) or str(cls.__module__).startswith(_SKIPPED_PACKAGES):
-        return None
-    slots = [
-        item
-        for base in cls.__mro__
-        if "__slots__" in vars(base)
-        for item in vars(base).values()
-        if type(item) is types.MemberDescriptorType
-    ]
-    return bool(cls.__dictoffset__), slots
-
-
-def _is_flat(items: Iterable[Any]) -> bool:
-    """A long container whose first entries hold nothing is data, such as a list of file names."""
-    return all(
-        type(item) in _SCALARS or (type(item) is tuple and all(type(part) in _SCALARS for part in item))
-        for item in itertools.islice(items, 20)
-    )
-
-
-def members(value: Any) -> Iterator[tuple[Any, str, Any, Any]]:
-    """(key, kind, value, table) for each reference that a value holds."""
-    cls: type = type(value)
-    layout = _layout(cls)
-    if layout is None:
-        return
-    if issubclass(cls, dict):
-        # The base class's view: a subclass may compute or place its values when asked.
-        if dict.__len__(value) < _LONG or not _is_flat(dict.values(value)):
-            yield from ((key, "item", item, value) for key, item in list(dict.items(value)))
-    elif base := next((base for base in _SEQUENCES if issubclass(cls, base)), None):
-        if base.__len__(value) < _LONG or not _is_flat(base.__iter__(value)):
-            yield from (
-                (at, "item", item, value if base is list else None)
-                for at, item in enumerate(list(base.__iter__(value)))
-            )
-    elif cls is types.FunctionType:
-        for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
-            with contextlib.suppress(ValueError):
-                yield name, "attribute", cell.cell_contents, None
-        return
-    elif cls is functools.partial:
-        yield from ((name, "attribute", getattr(value, name), None) for name in ("args", "keywords"))
-    elif issubclass(cls, type):
-        if is_users(getattr(sys.modules.get(value.__module__), "__file__", None) or "-packages"):
-            yield from (
-                (name, "attribute", item, None) for name, item in vars(value).items() if not name.startswith("__")
-            )
-        return
-    has_dict, slots = layout
-    with contextlib.suppress(AttributeError, TypeError):
-        table = object.__getattribute__(value, "__dict__") if has_dict else {}
-        yield from ((name, "attribute", item, table) for name, item in list(table.items()))
-    for slot in slots:
-        with contextlib.suppress(AttributeError):
-            yield slot.__name__, "attribute", slot.__get__(value), None
-
-
 def search(wanted: Callable[[Any], bool], everywhere: bool = False) -> Iterator[Slot]:
     """Every slot whose value is wanted, shortest names first. The search does not go inside those."""
-    queue = deque(slot for slot in roots(everywhere) if type(slot.value) not in _SCALARS)
+    queue = deque(slot for slot in roots(everywhere) if type(slot.value) not in SCALARS)
     seen: dict[int, Any] = {}
     while queue:
         slot = queue.popleft()
@@ -212,7 +116,7 @@ def search(wanted: Callable[[Any], bool], everywhere: bool = False) -> Iterator[
             seen[id(slot.value)] = slot.value
             for key, kind, value, table in members(slot.value):
                 # Every module has a dozen empty tables of hooks.
-                if type(value) not in _SCALARS and (type(value) not in _PLAIN_TABLES or value):
+                if type(value) not in SCALARS and (type(value) not in _PLAIN_TABLES or value):
                     queue.append(Slot(value, key, kind, slot, "", table, slot.depth + 1))
 
 

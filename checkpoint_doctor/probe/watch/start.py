@@ -1,4 +1,4 @@
-"""Waiting for the script to import torch and the like. The probe itself imports nothing heavy."""
+"""Starting the probe. It imports nothing heavy until the script has."""
 
 import importlib
 import importlib.abc
@@ -6,61 +6,21 @@ import importlib.util
 import json
 import os
 import sys
-from collections.abc import Callable
-from types import ModuleType
-from typing import Any
 
 from ...core.probe_plan import PLAN_VARIABLE, ProbePlan
-
-
-class _AfterImport(importlib.abc.MetaPathFinder):
-    def __init__(self) -> None:
-        self.waiting: dict[str, list[Callable[[Any], None]]] = {}
-        self.finding: set[str] = set()
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name not in self.waiting or name in self.finding:
-            return None
-        self.finding.add(name)
-        try:
-            spec = importlib.util.find_spec(name)
-        finally:
-            self.finding.discard(name)
-        if spec is None or not hasattr(spec.loader, "__dict__"):
-            return spec
-        loader: Any = spec.loader
-        execute = loader.exec_module
-
-        def exec_module(module: ModuleType) -> None:
-            del loader.exec_module
-            execute(module)
-            for callback in self.waiting.pop(name, []):
-                callback(module)
-
-        loader.exec_module = exec_module
-        return spec
-
-
-_finder = _AfterImport()
-
-
-def after_import(name: str, callback: Callable[[Any], None]) -> None:
-    if name in sys.modules:
-        callback(sys.modules[name])
-    else:
-        _finder.waiting.setdefault(name, []).append(callback)
+from .imports import after_import, watch_imports
 
 
 def start() -> None:
     plan = ProbePlan(**json.loads(os.environ[PLAN_VARIABLE]))
-    sys.meta_path.insert(0, _finder)
+    watch_imports()
     if plan.overlay:
-        importlib.import_module(".guard", __package__).install(plan.overlay, after_import)
+        importlib.import_module(".guard_hooks", __package__).install(plan.overlay)
     after_import("torch", lambda _: _watch_torch(plan))
 
 
 def _watch_torch(plan: ProbePlan) -> None:
     try:
-        importlib.import_module(".hooks", __package__).install(plan, after_import)
+        importlib.import_module(".hooks", __package__).install(plan)
     except Exception as error:
         print(f"ckpt-doctor: the probe could not start, and the script runs unwatched: {error!r}", file=sys.stderr)

@@ -1,0 +1,34 @@
+"""What a command says on standard error while it works."""
+
+import contextlib
+import sys
+import textwrap
+from collections.abc import Iterator
+
+from ..core.results import Progress
+
+
+@contextlib.contextmanager
+def progress_bar(wanted: bool = True) -> Iterator[Progress | None]:
+    """A bar on standard error, where that is a terminal."""
+    if not wanted or not sys.stderr.isatty():
+        yield None
+        return
+    from rich.console import Console
+    from rich.progress import BarColumn, TaskProgressColumn, TextColumn, TimeElapsedColumn
+    from rich.progress import Progress as Bar
+
+    columns = BarColumn(), TaskProgressColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
+    with Bar(*columns, console=Console(stderr=True), transient=True) as bar:
+        task = bar.add_task("", total=None)
+        yield lambda label, done, total: bar.update(task, description=label, completed=done, total=total)
+
+
+def announce_guards() -> None:
+    notice = (
+        "Your command will run several times, for a few steps each. Guarded: what its Python processes write, copy, "
+        "rename, link or delete (torch.save and safetensors included) goes to a scratch folder, and WANDB_MODE is "
+        "disabled. Not guarded: shell commands, other programs, compiled code that opens files itself (HDF5, SQLite, "
+        "LMDB), the caches of torch, Triton and Hugging Face, and anything sent over the network."
+    )
+    print(textwrap.fill(notice, 80), end="\n\n", file=sys.stderr, flush=True)
