@@ -135,6 +135,15 @@ def test_a_checkpoint_that_torch_load_refuses_is_measured_and_never_run(path, mo
     assert not path.with_name("ran").exists()
 
 
+def test_a_checkpoints_keys_stay_text_in_the_lines_that_trials_run(path):
+    model, optimizer = trained()
+    marker = path.with_name("ran")
+    key = f"+str(open('{marker}','w'))+"
+    torch.save({"🙂 {optimizer}": model.state_dict(), key: optimizer.state_dict()}, path)
+    result = compare_resume(path, strategies=["cpu-del"], device="cpu")
+    assert (result.trials[1].status, result.trials[1].state_matches, marker.exists()) == ("ok", True, False)
+
+
 @pytest.mark.parametrize(
     ("fault", "reason"),
     [

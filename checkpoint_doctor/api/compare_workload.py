@@ -81,7 +81,11 @@ class WorkloadComparison:
         on_cpu, subscripts = prepared["device"] == "cpu", prepared["subscripts"]
         code = strategy.code(**subscripts)
         if strategy.name == SAFE_RESUME:
-            code = code[:-1] + "".join(f", {name}={json.dumps(key)}" for name, key in prepared["keys"].items()) + ")"
+            code = (
+                code[:-1]
+                + "".join(f", {name}={json.dumps(key, ensure_ascii=False)}" for name, key in prepared["keys"].items())
+                + ")"
+            )
         has_optimizer = subscripts["optimizer"] is not None
         caveat = (strategy.loses or (strategy.cpu_hazard if on_cpu else None)) if has_optimizer else None
         trial = Trial(strategy.name, "skipped", strategy.summary, code, _skip_reason(strategy, prepared), caveat)

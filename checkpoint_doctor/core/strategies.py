@@ -38,7 +38,9 @@ class Strategy:
             for line in statements
             if (model is not None or "{model}" not in line) and (optimizer is not None or "optimizer" not in line)
         ]
-        return "\n".join(kept).replace("{model}", model or "").replace("{optimizer}", optimizer or "")
+        # In one pass: a subscript holds a key from the user's file, and must never be read as a template.
+        subscripts = {"{model}": model or "", "{optimizer}": optimizer or ""}
+        return re.sub("{model}|{optimizer}", lambda match: subscripts[match[0]], "\n".join(kept))
 
 
 _RESTORE = "model.load_state_dict(ckpt{model})\noptimizer.load_state_dict(ckpt{optimizer})"

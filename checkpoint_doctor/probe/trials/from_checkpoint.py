@@ -33,7 +33,7 @@ def from_checkpoint(
     is_direct = index.format in ("torch-zip", "torch-legacy") and not refusals(index)
     if is_direct and all(_is_subscriptable(index, section) for section in sections.values() if section):
         facts["subscripts"] = {
-            role: section and "".join(f"[{json.dumps(key)}]" for key in section.path)
+            role: section and "".join(f"[{json.dumps(key, ensure_ascii=False)}]" for key in section.path)
             for role, section in sections.items()
         }
         facts["keys"] = {
@@ -64,7 +64,7 @@ def from_checkpoint(
 def _is_subscriptable(index: Index, section: Section) -> bool:
     node = index.root
     for key in section.path:
-        if not isinstance(node, dict | list | tuple) or not isinstance(key, str | int) or not str(key).isprintable():
+        if not isinstance(node, dict | list | tuple) or type(key) not in (str, int) or not str(key).isprintable():
             return False
         node = members(node)[key]
     values = section.state.values() if section.role != "optimizer" else ()
