@@ -7,6 +7,7 @@ import textwrap
 import zipfile
 from pathlib import Path
 
+import pytest
 import torch
 from torch import nn
 
@@ -15,6 +16,7 @@ FIXTURES = ROOT / "fixtures"
 SCRIPTS = ROOT / "tests" / "scripts"
 SAMPLES = ROOT / "tests" / "samples"
 MIB = 2**20
+needs_fsdp2 = pytest.mark.skipif(torch.__version__ < "2.6", reason="FSDP2 is public from torch 2.6")
 
 
 def run(*command, cwd=None, env=None, **options):

@@ -2,12 +2,10 @@
 
 import pytest
 import torch
-from support import SCRIPTS, assert_same, python, torchrun
+from support import SCRIPTS, assert_same, needs_fsdp2, python, torchrun
 from torch import nn
 
 from checkpoint_doctor import inspect_checkpoint, latest_checkpoint, safe_resume
-
-needs_fsdp2 = pytest.mark.skipif(torch.__version__ < "2.6", reason="FSDP2 is public from torch 2.6")
 
 
 def launch(ranks, scenario, device, folder):
@@ -39,6 +37,13 @@ def test_fsdp2_at_the_same_and_at_other_world_sizes(tmp_path):
     for name in ("rank0.pt", "rank1.pt"):
         (tmp_path / name).unlink()
     assert latest_checkpoint(tmp_path) == tmp_path / "dcp"
+
+
+@needs_fsdp2
+def test_killing_either_rank_at_any_point_of_a_sharded_save_leaves_a_whole_folder(tmp_path):
+    outcomes = set(python(SCRIPTS / "interrupted_sharded_save.py", "kill", tmp_path).stdout.splitlines())
+    assert outcomes == {"1 True earlier", "1 False new", "0 True earlier", "0 True new", "0 False new"}
+    assert len(list((tmp_path / "sharded").glob("shards-*"))) == 1
 
 
 @needs_fsdp2

@@ -111,10 +111,20 @@ def test_a_kill_at_every_moment_leaves_a_whole_file(tmp_path):
     assert {step for _, step in outcomes[:-1]} == {"1", "2"}
 
 
-def test_a_full_disk_leaves_the_earlier_file_whole(tmp_path):
-    done = run(sys.executable, SCRIPTS / "interrupted_save.py", "full", tmp_path)
+def test_a_refused_write_leaves_the_earlier_file_whole(tmp_path):
+    done = run(sys.executable, SCRIPTS / "interrupted_save.py", "limit", tmp_path)
     assert "could not be saved (File too large). Any earlier checkpoint there is still whole" in done.stderr
-    assert (safe_resume(tmp_path / "last.pt", net()).extras, os.listdir(tmp_path)) == ({"step": 1}, ["last.pt"])
+    assert done.stdout == "1 ['last.pt']\n"
+
+
+def test_a_save_removes_what_killed_ones_left_long_ago(path):
+    names = [".a.pt.00000000.ckpt-doctor.tmp", ".b.pt.00000000.ckpt-doctor.tmp", ".c.pt.00000000.tmp"]
+    for name in names:
+        path.with_name(name).touch()
+    for name in names[::2]:
+        os.utime(path.with_name(name), (0, 0))
+    save_checkpoint(path, net())
+    assert sorted(os.listdir(path.parent)) == [*names[1:], "last.pt"]
 
 
 def save_series(folder, names):

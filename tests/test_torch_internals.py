@@ -6,12 +6,14 @@ import weakref
 
 import pytest
 import torch
-from support import SCRIPTS, python
+from support import SCRIPTS, assert_same, plain_save, python, train, trained, untrained
 from torch import nn
 
+from checkpoint_doctor import safe_resume
 from checkpoint_doctor.probe import torch_internals as probing
 from checkpoint_doctor.probe.tensors import storages_of
 from checkpoint_doctor.resume import torch_internals as restoring
+from checkpoint_doctor.resume.buffers import host_buffer
 
 
 def test_load_hooks_are_seen():
@@ -86,3 +88,24 @@ def test_the_output_watcher_sees_results():
 
 def test_the_parts_that_patch_torch_for_good(tmp_path):
     assert python(SCRIPTS / "patched_torch.py", cwd=tmp_path).stdout == "ok\n"
+
+
+@pytest.mark.cuda
+def test_a_buffer_is_pinned_only_while_in_use():
+    with host_buffer(4096, torch.device("cuda", 0)) as memory:
+        tensor = torch.frombuffer(memory, dtype=torch.uint8)
+        assert tensor.is_pinned()
+    assert not tensor.is_pinned()
+
+
+@pytest.mark.cuda
+@pytest.mark.usefixtures("small_chunks")
+def test_a_driver_that_refuses_to_pin_changes_nothing_but_the_speed(path, monkeypatch):
+    monkeypatch.setattr(restoring, "_FOR_EVERY_GPU", 2**30)
+    with host_buffer(4096, torch.device("cuda", 0)) as memory:
+        assert not torch.frombuffer(memory, dtype=torch.uint8).is_pinned()
+    first, second = trained("cuda"), untrained("cuda")
+    plain_save(path, *first)
+    safe_resume(path, *second, placement="now")
+    assert_same(first, second)
+    assert train(*second)

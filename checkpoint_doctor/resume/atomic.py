@@ -5,10 +5,14 @@ import io
 import os
 import secrets
 import shutil
+import time
 from collections.abc import Callable
 from typing import IO, Any
 
 from ..core.errors import CheckpointError
+
+_SUFFIX = ".ckpt-doctor.tmp"
+_ABANDONED_AFTER_SECONDS = 3600
 
 
 class _Recording(io.FileIO):
@@ -27,9 +31,10 @@ class _Recording(io.FileIO):
 def replace_file(path: str, write: Callable[[IO[bytes]], None]) -> None:
     folder, name = os.path.split(os.path.realpath(path))
     final = os.path.join(folder, name)
-    temporary = os.path.join(folder, f".{name[:48]}.{secrets.token_hex(4)}.tmp")
+    temporary = os.path.join(folder, f".{name[:48]}.{secrets.token_hex(4)}{_SUFFIX}")
     try:
         os.makedirs(folder, exist_ok=True)
+        _remove_abandoned(folder)
         _write(temporary, write)
         with contextlib.suppress(OSError):
             shutil.copymode(final, temporary)
@@ -40,6 +45,15 @@ def replace_file(path: str, write: Callable[[IO[bytes]], None]) -> None:
     finally:
         with contextlib.suppress(OSError):
             os.unlink(temporary)
+
+
+def _remove_abandoned(folder: str) -> None:
+    """A killed save can leave its temporary file. A recent one may be another process's, still being written."""
+    with contextlib.suppress(OSError):
+        for name in os.listdir(folder):
+            path = os.path.join(folder, name)
+            if name.endswith(_SUFFIX) and time.time() - os.path.getmtime(path) > _ABANDONED_AFTER_SECONDS:
+                os.unlink(path)
 
 
 def not_saved(path: str, error: BaseException) -> CheckpointError:

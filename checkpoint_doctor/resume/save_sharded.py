@@ -13,14 +13,24 @@ import shutil
 from typing import Any
 
 import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter
 
-from ..core.errors import UsageError
+from ..core.errors import CheckpointError, UsageError
 from ..core.index import HEADER_KEY
 from ..formats.distributed_folder import METADATA_NAME
 from .atomic import not_saved, replace_file, sync_folder
 from .ranks import Ranks
 
 _GENERATION = re.compile(r"shards-[0-9a-f]{12}")
+
+
+class _Writer(FileSystemWriter):
+    def write_data(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().write_data(*args, **kwargs)
+        except RuntimeError as error:
+            # torch.save hides a failed write behind an error about its zip, and other ranks get only the outermost.
+            raise error.__context__ if isinstance(error.__context__, OSError) else error from None
 
 
 def save_sharded(path: str, sharded: dict[str, Any], unsharded: dict[str, Any], ranks: Ranks) -> None:
@@ -32,7 +42,7 @@ def save_sharded(path: str, sharded: dict[str, Any], unsharded: dict[str, Any], 
     # A tuple is stored as one leaf. Only the writing rank has all of it.
     state = {**sharded, HEADER_KEY: (unsharded,)} if ranks.writes else sharded
     try:
-        dcp.save(state, storage_writer=dcp.FileSystemWriter(folder))  # type: ignore[attr-defined]
+        dcp.save(state, storage_writer=_Writer(folder))  # type: ignore[attr-defined]
     except (dcp.CheckpointException, OSError) as error:  # type: ignore[attr-defined]
         if ranks.writes:
             shutil.rmtree(folder, ignore_errors=True)
@@ -44,13 +54,17 @@ def save_sharded(path: str, sharded: dict[str, Any], unsharded: dict[str, Any], 
 
 
 def _commit(path: str, generation: str) -> None:
-    metadata = dcp.FileSystemReader(os.path.join(path, generation)).read_metadata()  # type: ignore[attr-defined]
+    metadata = FileSystemReader(os.path.join(path, generation)).read_metadata()
     sync_folder(os.path.join(path, generation))
     metadata.storage_data = {
         key: dataclasses.replace(place, relative_path=f"{generation}/{place.relative_path}")
         for key, place in metadata.storage_data.items()
     }
-    replace_file(os.path.join(path, METADATA_NAME), lambda file: pickle.dump(metadata, file))
+    try:
+        replace_file(os.path.join(path, METADATA_NAME), lambda file: pickle.dump(metadata, file))
+    except CheckpointError:
+        shutil.rmtree(os.path.join(path, generation), ignore_errors=True)
+        raise
     for name in os.listdir(path):
         if _GENERATION.fullmatch(name) and name != generation:
             shutil.rmtree(os.path.join(path, name), ignore_errors=True)

@@ -9,7 +9,7 @@ import sys
 import torch
 from torch import nn
 
-from checkpoint_doctor import safe_resume, save_checkpoint
+from checkpoint_doctor import CheckpointError, safe_resume, save_checkpoint
 
 mode, folder = sys.argv[1:]
 path = os.path.join(folder, "last.pt")
@@ -30,13 +30,17 @@ def kill_at(moment):
     sys.setprofile(profile)
 
 
-for moment in itertools.count():
+if mode != "kill":
     save_checkpoint(path, model, extras={"step": 1})
-    if mode == "full":
-        # The kernel refuses a write past this size just as it does on a full disk.
+    if mode == "limit":
         resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
+    try:
         save_checkpoint(path, model, extras=larger)
-        break
+    except CheckpointError as error:
+        print(error, file=sys.stderr)
+    print(safe_resume(path, model).extras["step"], os.listdir(folder))
+for moment in itertools.count() if mode == "kill" else ():
+    save_checkpoint(path, model, extras={"step": 1})
     if (pid := os.fork()) == 0:
         kill_at(moment)
         save_checkpoint(path, model, extras=larger)
