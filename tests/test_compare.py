@@ -175,7 +175,12 @@ def test_a_child_that_dies_or_hangs_is_a_failed_row(workload, fault, reason):
 def test_an_interrupt_leaves_no_child_and_no_file(tmp_path, number):
     environment = {**os.environ, "TMPDIR": str(tmp_path)}
     parent = subprocess.Popen(
-        [sys.executable, "-m", "checkpoint_doctor", "compare-resume"], cwd=ROOT, env=environment, stderr=subprocess.PIPE
+        [sys.executable, "-m", "checkpoint_doctor", "compare-resume"],
+        cwd=ROOT,
+        env=environment,
+        stderr=subprocess.PIPE,
+        # A shell starts background jobs with SIGINT ignored, and children inherit that.
+        preexec_fn=lambda: signal.signal(number, signal.SIG_DFL),
     )
     while not list(tmp_path.glob("*/fresh.log")) or not (children := psutil.Process(parent.pid).children()):
         assert parent.poll() is None

@@ -52,3 +52,9 @@ def test_fsdp2_on_the_gpu(tmp_path):
     launch(1, "fsdp_save,torchs_own_files", "cuda", tmp_path)
     launch(2, "fsdp_save", "cpu", tmp_path)
     launch(1, "fsdp_load", "cuda", tmp_path)
+
+
+@needs_fsdp2
+@pytest.mark.cuda
+def test_fsdp2_with_two_ranks_sharing_the_gpu(tmp_path):
+    launch(2, "fsdp_save", "cuda", tmp_path)

@@ -81,6 +81,7 @@ def test_saved_on_gpu_and_its_forecast(path):
         (0, 3, 3),
         (0, 3, 3),
     ]
+    assert (found.forecast[-1].host_peak_bytes // size, rows["safe-resume"]) == (3, (0, 1, 0))
     assert "cannot be known from a file" in found.notes[0]
     assert safe_resume(path, model, optimizer).restored
 

@@ -43,7 +43,8 @@ class _Costs:
 
     def forecast(self, strategy: Strategy) -> Forecast:
         if strategy.name == SAFE_RESUME:
-            return Forecast(strategy.name, 0, self.weight_bytes, MAX_THREADS * CHUNK_BYTES, host_kept_bytes=0)
+            buffers = min(MAX_THREADS * CHUNK_BYTES, sum(item.nbytes for item in self.every))
+            return Forecast(strategy.name, 0, self.weight_bytes, host_peak_bytes=buffers, host_kept_bytes=0)
         on_device = {
             item
             for item in self.every

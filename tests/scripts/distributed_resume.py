@@ -18,7 +18,7 @@ from checkpoint_doctor.resume import shards, transfer
 
 scenario, device, folder = sys.argv[1], sys.argv[2], Path(sys.argv[3])
 dist.init_process_group("nccl" if device == "cuda" and os.environ["WORLD_SIZE"] == "1" else "gloo")
-rank, size = dist.get_rank(), dist.get_world_size()
+rank = dist.get_rank()
 transfer.CHUNK_BYTES = 128
 
 
@@ -45,10 +45,11 @@ def replicated(seed):
 
 
 def sharded(seed):
-    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.device_mesh import DeviceMesh
     from torch.distributed.fsdp import fully_shard
 
-    model, mesh = layers(seed), init_device_mesh(device, (size,))
+    # init_device_mesh would make an NCCL group, which cannot put two ranks on one GPU.
+    model, mesh = layers(seed), DeviceMesh.from_group(dist.group.WORLD, device)
     for module in (model[0], model):
         fully_shard(module, mesh=mesh)
     torch.manual_seed(seed + rank)
