@@ -58,7 +58,12 @@ def sharded(seed):
 
 def whole(model, optimizer):
     def full(value):
-        return (value.full_tensor() if hasattr(value, "full_tensor") else value).detach().cpu()
+        if not hasattr(value, "to_local"):
+            return value.detach().cpu()
+        # Not full_tensor(), which crashes over gloo on a GPU.
+        parts = [None] * dist.get_world_size()
+        dist.all_gather_object(parts, value.to_local().detach().cpu())
+        return torch.cat(parts)
 
     return [
         {"weight": full(param), **{key: full(value) for key, value in optimizer.state[param].items()}}
