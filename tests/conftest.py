@@ -1,6 +1,9 @@
+import os
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from support import ROOT
 
 from checkpoint_doctor.resume import transfer
 
@@ -9,6 +12,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT / "tests" / "site")]))
 
 
 def pytest_collection_modifyitems(items):

@@ -3,7 +3,6 @@
 import dataclasses
 import os
 import re
-import shutil
 import sys
 
 from support import FIXTURES, ROOT, python, run
@@ -17,7 +16,9 @@ PAGES = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
 def test_the_readmes_code_and_commands_run(tmp_path):
     readme = PAGES[0].read_text()
     (code,), (commands,) = (re.findall(rf"```{language}\n(.*?)```", readme, re.DOTALL) for language in ("python", "sh"))
-    shutil.copy(FIXTURES / "case1_resume.py", tmp_path / "train.py")
+    (tmp_path / "train.py").write_text(
+        (FIXTURES / "case1_resume.py").read_text().replace("default=1024", "default=128")
+    )
     python("-c", f"from train import model, optimizer\n{code}\nassert start == 4", cwd=tmp_path)
     path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
     script = 'ckpt-doctor() { python -m checkpoint_doctor "$@"; }\n' + commands

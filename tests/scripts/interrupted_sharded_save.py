@@ -7,6 +7,7 @@ import sys
 import tempfile
 
 import torch
+import torch._dynamo  # Or each fork would import it.
 import torch.distributed as dist
 import torch.distributed.checkpoint
 from torch import nn
