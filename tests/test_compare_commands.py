@@ -3,6 +3,8 @@
 import pytest
 from support import LOOP_WEIGHTS, codes, command, doctor, doctor_json, finding, line_of, python, script, torchrun
 
+from checkpoint_doctor.launch.recorded import cause_in
+
 RESUMING = """
 if "resume" in sys.argv:
     ckpt = torch.load("last.pt")
@@ -137,3 +139,23 @@ while True:
 def test_commands_that_cannot_be_compared(tmp_path, body, message):
     done = compare(tmp_path, body, as_json=False)
     assert (done.returncode, message in done.stderr, "Not guarded" in done.stderr) == (2, True, True)
+
+
+def test_a_ranks_own_error_is_the_cause_and_not_what_is_printed_after_it(tmp_path):
+    body = "torch.distributed.init_process_group('gloo'); import atexit; atexit.register(print, 'bye'); {}['typo']"
+    words = command(*torchrun(1), script(tmp_path, body))
+    done = doctor("compare-resume", "--fresh", words, "--resume", words, cwd=tmp_path)
+    assert done.stderr.endswith("The resume command failed: exit status 1: KeyError: 'typo'\n")
+
+
+@pytest.mark.parametrize(
+    ("log", "cause"),
+    [
+        ("", ""),
+        ("usage: train.py\ntrain.py: error: no such flag\n\n", "train.py: error: no such flag"),
+        ('  File "a.py", line 1\n    x = (\n        ^\nSyntaxError: never closed\nbye', "SyntaxError: never closed"),
+        ('  File "a"\nKeyError: 1\n\nDuring that:\n  File "a"\n    f()\nValueError: two\nlines', "ValueError: two"),
+    ],
+)
+def test_the_cause_in_a_log(log, cause):
+    assert cause_in(log) == cause

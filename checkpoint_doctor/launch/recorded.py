@@ -1,6 +1,7 @@
 """A child together with its recording."""
 
 import os
+import re
 import time
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,6 +13,8 @@ from ..core.text import clip
 from .children import Ending
 
 PACKAGE_PARENT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+_LOG_TAIL_BYTES = 2**16
+_RANK_PREFIX = re.compile(r"^\[rank\d+\]: ?")
 
 
 @dataclass
@@ -33,12 +36,21 @@ class Run:
             return f"killed by {name}" + (
                 ", which is how Linux ends a process when host memory runs out" if name == "SIGKILL" else ""
             )
-        lines = [line.strip() for line in self.log_tail.splitlines() if line.strip()]
-        return (
-            f"exit status {self.ending.status}{f': {clip(lines[-1], 300)}' if lines else ''}"
-            if self.ending.status
-            else None
-        )
+        if not self.ending.status:
+            return None
+        cause = cause_in(self.log_tail)
+        return f"exit status {self.ending.status}" + (f": {clip(cause, 300)}" if cause else "")
+
+
+def cause_in(log: str) -> str:
+    """The last exception, or else the last line. Libraries print more on their way out, and torchrun its own error."""
+    lines = [_RANK_PREFIX.sub("", line).rstrip() for line in log.splitlines()]
+    raised, in_frames = [], False
+    for line in filter(None, lines):
+        if in_frames and not line.startswith(" ") and "ChildFailedError" not in line:
+            raised.append(line)
+        in_frames = line.startswith('  File "') or (in_frames and line.startswith(" "))
+    return next(filter(None, reversed(raised or lines)), "").strip()
 
 
 def start_recording(path: str, **fields: Any) -> None:
@@ -57,7 +69,7 @@ def finish_recording(path: str, ending: Ending, log_path: str | None = None) -> 
     tail = ""
     if log_path:
         with open(log_path, "rb") as log:
-            log.seek(max(0, os.path.getsize(log_path) - 8192))
+            log.seek(max(0, os.path.getsize(log_path) - _LOG_TAIL_BYTES))
             tail = log.read().decode(errors="replace")
     return Run(read_recording(path), ending, tail)
 
