@@ -35,6 +35,9 @@ FAULTS = {
     r"5 parameters in the file and 6 here": lambda saved: saved["optimizer"]["param_groups"][0]["params"].pop(),
     r"no optimizer state.*optimizer_key=": lambda saved: saved.pop("optimizer"),
     r"'model', 'best' could each restore model.*model_key=": lambda saved: saved.update(best=net(seed=5).state_dict()),
+    r"table is quantized to quint4x2.*Nothing was changed": lambda saved: saved.update(
+        table=torch.quantize_per_tensor(torch.ones(4), 1, 0, torch.quint4x2)
+    ),
     r"RNG state cannot be restored": lambda saved: saved.update(rng=torch.zeros(5056, dtype=torch.uint8)),
 }
 
@@ -63,6 +66,25 @@ def test_another_kind_of_scheduler(path):
         "gamma, step_size.*CosineAnnealingLR",
         scheduler=torch.optim.lr_scheduler.CosineAnnealingLR(untrained()[1], 5),
     )
+
+
+def test_an_extra_named_like_a_section_is_not_taken_for_its_state(path):
+    settings = {"step_size": 3, "gamma": 0.5}
+    save_checkpoint(path, *trained(), extras={"scheduler": settings, "scaler": {"init_scale": 2.0}})
+    scheduler = torch.optim.lr_scheduler.StepLR(untrained()[1], 3)
+    refused(path, "no scheduler state", scheduler=scheduler)
+    refused(path, "no scaler state", scaler=torch.amp.GradScaler("cpu"))
+    refused(path, "no last_epoch", scheduler=scheduler, scheduler_key="scheduler")
+    refused(path, "no last_epoch", others={"scheduler": scheduler})
+    assert scheduler.gamma == 0.1
+    assert safe_resume(path, *untrained()).extras["scheduler"] == settings
+
+
+def test_state_that_was_saved_as_an_extra_can_be_named(path):
+    saved, again = (torch.optim.lr_scheduler.StepLR(trained()[1], size) for size in (3, 5))
+    save_checkpoint(path, extras={"scheduler": saved.state_dict()})
+    safe_resume(path, scheduler=again, scheduler_key="scheduler")
+    assert again.state_dict() == saved.state_dict()
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ _BY_SIZE = {
     16: "complex128",
 }
 ITEM_BYTES = {name: size for size, names in _BY_SIZE.items() for name in names.split()}
+SUB_BYTE_QUANTIZED = {"quint4x2", "quint2x4"}
 
 
 def is_floating(dtype: str) -> bool:

@@ -60,7 +60,9 @@ def _step(job: Job, target: Target, section: Section) -> Step:
 
 def _candidates(job: Job, target: Target, taken: list[Section]) -> list[Section]:
     index = job.index
-    if target.key is not None or target.from_others or index.header:
+    # An extra may be called "scheduler" too, and hold only its settings.
+    declared = index.header.get("sections")
+    if target.key is not None or target.from_others or (isinstance(declared, dict) and target.name in declared):
         named = section_at(index, target.name if target.key is None else target.key, target.role)
         if named or target.key is not None:
             return [named] if named else []

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..core.dtypes import ITEM_BYTES
+from ..core.dtypes import ITEM_BYTES, SUB_BYTE_QUANTIZED
 from ..core.errors import DamagedError, MismatchError, UnreadableError
 from ..core.index import CompoundTensor, DenseTensor, Global, Placeholder, SavedTensor, key_text
 from ..core.tree import attributes
@@ -119,6 +119,8 @@ class _Walk:
     def _assembled(self, name: str, node: SavedTensor) -> Any:
         if not isinstance(node, CompoundTensor):
             return torch.empty(node.shape, dtype=torch_dtype(node.dtype), device="meta")
+        if node.dtype in SUB_BYTE_QUANTIZED:
+            raise MismatchError(f"{name} is quantized to {node.dtype}, which only torch.load can restore.")
         parts = self.loader.load(name, node.parts)
         if node.kind == "subclass":
             return Placeholder(parts["class"], state=parts["state"])

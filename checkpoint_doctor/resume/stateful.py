@@ -26,9 +26,15 @@ class StatefulStep:
             )
 
     def _check_scheduler_kind(self, saved: dict[Any, Any]) -> None:
+        live = self.target.state_dict()
+        if "last_epoch" in live and "last_epoch" not in saved:
+            raise MismatchError(
+                f"{self.section.label} has no last_epoch, so {self.name} would start over. Give the key of a "
+                f"scheduler's state dict, or leave {self.name} out."
+            )
         ours, theirs = (
             {key for key in state if isinstance(key, str) and not key.startswith("_")} - _COMMON_SCHEDULER_KEYS
-            for state in (self.target.state_dict(), saved)
+            for state in (live, saved)
         )
         # Versions add and drop settings, but rarely both at once.
         if (ours - theirs and theirs - ours) or bool(ours) != bool(theirs):
