@@ -12,6 +12,9 @@ from pathlib import Path, PureWindowsPath
 import numpy as np
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as numpy_st
 from support import MIB, assert_same, flip_byte, net, plain_save, trained, untrained
 
 from checkpoint_doctor import CheckpointError, safe_resume, save_checkpoint
@@ -22,6 +25,7 @@ VALUES = {
     "score": np.float32(0.25),
     "double": np.float64(0.1),
     "flag": np.bool_(True),
+    "empty": [np.str_(""), np.bytes_(b"")],
     "containers": [{1, 2}, frozenset("a"), (1, (2,)), b"\x00\xff", b"", bytearray(b"x"), range(3), 1 + 2j, 2**80],
     "history": collections.deque([1, 2], maxlen=5),
     "counts": collections.Counter("aab"),
@@ -29,6 +33,8 @@ VALUES = {
     "torch": [torch.bfloat16, torch.Size([2, 3]), torch.device("cuda", 1)],
     "when": [datetime.datetime(2026, 1, 2, 3, 4), datetime.date(2026, 1, 2), datetime.timedelta(seconds=5)],
     "by_path": {Path("a"): 1},
+    "version": torch.__version__,
+    "long": {2**3000: [-(2**3000), 2**2039 - 1, 2**2039, -(2**2039), -(2**2039) - 1]},
     "lookalike": {"__checkpoint_doctor__": "set", "value": [1]},
 }
 SAVERS = {
@@ -53,6 +59,59 @@ def test_values_come_back_as_themselves(path, saver):
     assert extras == VALUES
     assert [type(value) for value in extras.values()] == [type(value) for value in VALUES.values()]
     assert (extras["history"].maxlen, extras["lists"].default_factory) == (5, list)
+
+
+def test_plain_torch_load_opens_every_saved_value(path):
+    save_checkpoint(path, extras=VALUES)
+    assert set(VALUES) <= set(torch.load(path, weights_only=True))
+
+
+DTYPES = st.one_of(
+    numpy_st.boolean_dtypes(),
+    numpy_st.integer_dtypes(),
+    numpy_st.floating_dtypes(),
+    numpy_st.complex_number_dtypes(),
+    numpy_st.byte_string_dtypes(),
+    numpy_st.unicode_string_dtypes(endianness="="),
+)
+KEYS = st.one_of(
+    st.none(),
+    st.integers(),
+    st.text(),
+    st.binary(),
+    st.dates(),
+    st.datetimes().map(lambda when: when.replace(fold=0)),
+    st.timedeltas(),
+    st.text().map(Path),
+)
+LEAVES = st.one_of(
+    KEYS,
+    st.floats(),
+    st.complex_numbers(),
+    numpy_st.arrays(DTYPES, numpy_st.array_shapes(min_dims=0, min_side=0, max_side=2)),
+    numpy_st.arrays(DTYPES, ()).map(lambda array: array[()]),
+)
+
+
+def containers(inner):
+    mappings = st.dictionaries(KEYS | st.tuples(KEYS), inner, max_size=3)
+    return st.one_of(
+        *(st.lists(inner, max_size=3).map(cls) for cls in (list, tuple, collections.deque)),
+        *(mappings.map(cls) for cls in (dict, collections.OrderedDict)),
+        st.lists(KEYS, max_size=3).map(collections.Counter),
+        st.sets(KEYS, max_size=1),
+        inner.map(lambda value: argparse.Namespace(value=value)),
+    )
+
+
+@settings(max_examples=200)
+@given(st.recursive(LEAVES, containers, max_leaves=6))
+def test_whatever_is_saved_comes_back(tmp_path_factory, value):
+    path = tmp_path_factory.getbasetemp() / "any.pt"
+    save_checkpoint(path, extras={"value": value})
+    assert "value" in torch.load(path, weights_only=True)
+    # Unlike ==, repr tells the classes apart and takes NaN for NaN.
+    assert repr(safe_resume(path).extras["value"]) == repr(value)
 
 
 def test_small_tensors_are_on_the_cpu_and_large_ones_are_skipped(path, device):

@@ -32,6 +32,15 @@ def test_plain_torch_load_opens_it(path):
     assert (saved["epoch"], saved["checkpoint_doctor"]["format_version"]) == (3, 1)
 
 
+@pytest.mark.parametrize("make", [torch.Tensor.clone, torch.nn.Parameter])
+def test_a_tensors_attributes_stay_out_of_the_file(path, make):
+    tensor = make(torch.ones(2))
+    tensor.owner = argparse.Namespace(callback=print)
+    save_checkpoint(path, extras={"scale": tensor})
+    assert torch.load(path, weights_only=True)["scale"].tolist() == [1, 1]
+    assert tensor.owner.callback is print
+
+
 def test_the_sample_of_format_version_1_opens_whole():
     model = torch.nn.Linear(2, 1)
     optimizer = torch.optim.Adam(model.parameters())
@@ -73,6 +82,11 @@ def test_a_newer_format_version_is_refused(path):
         ({"objects": np.array([None])}, "numpy.ndarray"),
         ({"model": 1}, "'model' is already used"),
         ({1: 1}, "text keys"),
+        ({"rows": torch.nested.nested_tensor([torch.ones(1)])}, r"extras\['rows'\] is nested"),
+        ({"opaque": torch.ones(1).to_mkldnn()}, "MKL-DNN"),
+        ({"packed": torch.quantize_per_tensor(torch.ones(4), 1, 0, torch.quint4x2)}, "quint4x2"),
+        ({"odd": torch.empty(1, dtype=torch.uint4)}, "could not be saved.*uint4"),
+        ({"views": [ones := torch.ones(1), ones.view(torch.int32)]}, "could not be saved.*different types"),
     ],
 )
 def test_what_cannot_be_saved_is_refused_before_writing(path, extras, message):

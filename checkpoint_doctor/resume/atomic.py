@@ -40,7 +40,8 @@ def replace_file(path: str, write: Callable[[IO[bytes]], None]) -> None:
             shutil.copymode(final, temporary)
         os.replace(temporary, final)
         sync_folder(folder)
-    except OSError as error:
+    except (OSError, RuntimeError, KeyError) as error:
+        # The last two are how torch.save refuses a tensor.
         raise not_saved(path, error) from error
     finally:
         with contextlib.suppress(OSError):

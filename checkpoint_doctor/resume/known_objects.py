@@ -52,6 +52,9 @@ def numpy_dtype(code: str) -> np.dtype[Any]:
 def numpy_array(raw: Any, dtype: Any, shape: Any, order: Any = "C") -> Any:
     if not isinstance(dtype, np.dtype):
         raise TypeError("not a plain dtype")
+    if dtype.itemsize == 0 and shape in ((), []):
+        # An empty string, which frombuffer refuses.
+        return np.zeros((), dtype)
     return np.frombuffer(_as_bytes(raw), dtype).reshape(shape, order=order).copy(order="K")
 
 
@@ -60,6 +63,12 @@ def local_path_class(windows: bool) -> Any:
     if windows == (os.name == "nt"):
         return pathlib.Path
     return pathlib.PureWindowsPath if windows else pathlib.PurePosixPath
+
+
+def torch_version(text: Any) -> Any:
+    if not isinstance(text, str):
+        raise TypeError("not text")
+    return type(torch.__version__)(text)
 
 
 def _as_bytes(raw: Any) -> bytes:
@@ -111,6 +120,7 @@ REBUILDERS: dict[str, Callable[[Placeholder], Any]] = {
     "numpy.dtype": lambda saved: numpy_dtype(saved.state[1] + saved.args[0]),
     "torch.device": _called(torch.device),
     "torch.Size": _called(torch.Size),
+    "torch.torch_version.TorchVersion": _called(torch_version),
     **{f"builtins.{cls.__name__}": _called(cls) for cls in (complex, range, slice)},
     **{f"datetime.{name}": _called(getattr(datetime, name)) for name in ("datetime", "date", "timedelta", "timezone")},
     **{f"numpy.{core}.{name}": make for core in ("core", "_core") for name, make in _NUMPY.items()},

@@ -14,12 +14,15 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..core.dtypes import SUB_BYTE_QUANTIZED
 from ..core.errors import UsageError
-from .known_objects import local_path_class, numpy_array, numpy_dtype
+from .known_objects import local_path_class, numpy_array, numpy_dtype, torch_version
 from .torch_internals import is_dtensor
 
 TAG = "__checkpoint_doctor__"
-_PLAIN = (type(None), bool, int, float, str, torch.Size, torch.dtype, torch.device)
+_PLAIN = (type(None), bool, float, str, torch.Size, torch.dtype, torch.device)
+# Pickle writes a longer one with an opcode that weights_only lacks.
+_PLAIN_INT_BITS = 255 * 8 - 1
 _FACTORIES = {cls.__name__: cls for cls in (dict, list, set, int, float)}
 
 
@@ -39,6 +42,10 @@ def _pack_array(array: Any) -> list[Any]:
 
 def _unpack_array(value: list[Any]) -> Any:
     return numpy_array(_unpack_bytes(value[0]), numpy_dtype(value[1]), value[2])
+
+
+def _pairs(mapping: Any) -> list[Any]:
+    return list(mapping.items())
 
 
 def _pack_default_dict(value: Any) -> list[Any]:
@@ -76,7 +83,12 @@ _KINDS: dict[str, tuple[Any, Callable[[Any], Any], Callable[[Any], Any]]] = {
         lambda value: [value.days, value.seconds, value.microseconds],
         lambda value: datetime.timedelta(*value),
     ),
-    "pairs": (None, list, dict),
+    "long-int": (int, hex, lambda value: int(value, 16)),
+    "torch-version": (type(torch.__version__), str, torch_version),
+    # These three are encoded only where their keys must be.
+    "pairs": (dict, _pairs, dict),
+    "ordered-pairs": (collections.OrderedDict, _pairs, collections.OrderedDict),
+    "counted-pairs": (collections.Counter, _pairs, lambda value: collections.Counter(dict(value))),
 }
 _KIND_OF = {cls: kind for kind, (cls, _, _) in _KINDS.items()}
 
@@ -95,15 +107,19 @@ def to_plain(value: Any, name: str, for_torch: bool = False) -> Any:
 
 def _to_plain(value: Any, name: str, for_torch: bool) -> Any:
     cls = type(value)
-    if cls in _PLAIN or cls is torch.Tensor or cls is torch.nn.Parameter or is_dtensor(value):
+    if _is_plain(value) or is_dtensor(value):
         return value
+    if cls is torch.Tensor or cls is torch.nn.Parameter:
+        return _plain_tensor(value, name)
     if for_torch and cls is np.float64:
         return float(value)
     if cls in (list, tuple):
         return cls(_to_plain(item, f"{name}[{number}]", for_torch) for number, item in enumerate(value))
-    if cls in (dict, collections.OrderedDict, collections.Counter):
-        if TAG in value or not all(map(_is_plain_key, value)):
-            return {TAG: "pairs", "value": _to_plain(list(value.items()), name, for_torch)}
+    if (
+        cls in (dict, collections.OrderedDict, collections.Counter)
+        and TAG not in value
+        and all(map(_is_plain_key, value))
+    ):
         plain = cls({key: _to_plain(item, f"{name}[{key!r}]", for_torch) for key, item in value.items()})
         if hasattr(value, "_metadata"):
             vars(plain)["_metadata"] = _to_plain(value._metadata, f"{name}._metadata", for_torch)
@@ -119,5 +135,19 @@ def _to_plain(value: Any, name: str, for_torch: bool) -> Any:
     return {TAG: kind, "value": _to_plain(packed, name, for_torch)}
 
 
+def _plain_tensor(tensor: torch.Tensor, name: str) -> torch.Tensor:
+    if tensor.is_nested or tensor.is_mkldnn or str(tensor.dtype).removeprefix("torch.") in SUB_BYTE_QUANTIZED:
+        kind = "nested" if tensor.is_nested else "an MKL-DNN tensor" if tensor.is_mkldnn else f"of {tensor.dtype}"
+        raise UsageError(
+            f"{name} is {kind}, which could not be restored. Convert it to ordinary tensors. Nothing was written."
+        )
+    # torch.save would pickle the Python attributes too, whatever their class.
+    return tensor.detach() if vars(tensor) else tensor
+
+
+def _is_plain(value: Any) -> bool:
+    return type(value) in _PLAIN or (type(value) is int and value.bit_length() <= _PLAIN_INT_BITS)
+
+
 def _is_plain_key(key: Any) -> bool:
-    return type(key) in _PLAIN or (type(key) is tuple and all(map(_is_plain_key, key)))
+    return _is_plain(key) or (type(key) is tuple and all(map(_is_plain_key, key)))

@@ -47,8 +47,8 @@ def targets_of(objects: dict[Role, Any], others: Any, keys: dict[Role, Any] | No
     for target in targets:
         if not callable(getattr(target.live, "load_state_dict", None)):
             raise UsageError(
-                f"{target.name} is a {type(target.live).__name__}, which has no load_state_dict. Pass the object "
-                "itself."
+                f"{target.name} is a {type(target.live).__name__}, which has no load_state_dict. Pass an object that "
+                "has one, and keep plain values in extras."
             )
         if target.role == "model" and not isinstance(target.live, torch.nn.Module):
             raise UsageError(f"model is a {type(target.live).__name__}, not a torch.nn.Module.")
