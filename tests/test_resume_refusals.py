@@ -117,6 +117,41 @@ def test_of_several_models_the_one_that_fits_is_taken(path):
     assert_same([model, critic], again)
 
 
+class Position:
+    def __init__(self):
+        self.at = torch.rand(1).item()
+
+    def state_dict(self):
+        return dict(vars(self))
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+@pytest.mark.parametrize("order", [("train", "added"), ("added", "train")])
+@pytest.mark.parametrize("own", [False, True])
+@pytest.mark.parametrize("build", [lambda: nn.Linear(2, 2), Position])
+def test_an_added_object_is_not_given_anothers_state(path, build, own, order):
+    saved = build()
+    if own:
+        save_checkpoint(path, others={"train": saved})
+    else:
+        torch.save({"train": saved.state_dict()}, path)
+    others = {name: build() for name in order}
+    untouched = copy.deepcopy(others["added"].state_dict())
+    with pytest.raises(CheckpointError, match="state for added"):
+        safe_resume(path, others=others)
+    resumed = safe_resume(path, others=others, strict=False)
+    assert (resumed.restored, resumed.missing_keys) == ({"train": "train"}, ["added"])
+    assert_same([others["train"].state_dict(), others["added"].state_dict()], [saved.state_dict(), untouched])
+
+
+def test_a_name_that_save_checkpoint_was_not_given_is_not_guessed(path):
+    save_checkpoint(path, *trained())
+    with pytest.raises(CheckpointError, match="no model state for teacher"):
+        safe_resume(path, others={"teacher": net()})
+
+
 def test_strict_false_loads_what_fits_and_lists_the_rest(path):
     model, optimizer = trained()
     save_checkpoint(path, model, optimizer)

@@ -96,6 +96,17 @@ def test_what_cannot_be_saved_is_refused_before_writing(path, extras, message):
     assert (path.read_bytes(), os.listdir(path.parent)) == (b"earlier", ["last.pt"])
 
 
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("new/", "is a folder"), ("pipe", "a pipe"), ("last.safetensors", "Use .pt"), ("a\0b", "null character")],
+)
+def test_a_path_that_cannot_hold_the_file_is_refused(tmp_path, name, message):
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(CheckpointError, match=message):
+        save_checkpoint(f"{tmp_path}/{name}", net())
+    assert [entry.is_fifo() for entry in tmp_path.iterdir()] == [True]
+
+
 @pytest.mark.parametrize("placement", ["now", "late"])
 def test_resume_step_and_save_to_the_same_path(path, placement):
     save_checkpoint(path, *trained())

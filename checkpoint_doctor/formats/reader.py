@@ -16,7 +16,9 @@ PathLike = str | os.PathLike[str]
 def local_path(path: PathLike) -> str:
     if not isinstance(path, str | os.PathLike):
         raise UsageError(f"Expected the path of a checkpoint, and got {type(path).__name__}.")
-    return os.path.expanduser(os.fspath(path))
+    if "\0" in (name := os.fsdecode(path)):
+        raise UsageError(f"{name!r} is not a path: it holds a null character.")
+    return os.path.expanduser(name)
 
 
 def read_index(path: PathLike) -> Index:

@@ -3,7 +3,7 @@
 import torch
 
 from ..core.errors import MismatchError
-from ..core.index import Section
+from ..core.index import KeyPath, Section
 from ..core.text import listing
 from ..core.tree import as_mapping
 from ..formats.lookup import members, section_at
@@ -15,7 +15,12 @@ from .targets import Target
 from .torch_internals import is_stock
 
 
-def choose(job: Job, target: Target, taken: list[Section]) -> tuple[Section, Step] | None:
+def named_paths(job: Job, targets: list[Target]) -> set[KeyPath]:
+    """The sections that the targets name. No other target may take one because it happens to fit."""
+    return {section.path for target in targets if (section := _named(job, target))}
+
+
+def choose(job: Job, target: Target, taken: set[KeyPath]) -> tuple[Section, Step] | None:
     """The one section that fits. None for a disabled scaler, which has nothing to restore."""
     if target.role == "scaler" and not is_enabled(target.live):
         return None
@@ -58,15 +63,24 @@ def _step(job: Job, target: Target, section: Section) -> Step:
     return StatefulStep(job, target.name, target.live, section)
 
 
-def _candidates(job: Job, target: Target, taken: list[Section]) -> list[Section]:
-    index = job.index
+def _named(job: Job, target: Target) -> Section | None:
+    if target.key is not None:
+        return section_at(job.index, target.key, target.role)
     # An extra may be called "scheduler" too, and hold only its settings.
-    declared = index.header.get("sections")
-    if target.key is not None or target.from_others or (isinstance(declared, dict) and target.name in declared):
-        named = section_at(index, target.name if target.key is None else target.key, target.role)
-        if named or target.key is not None:
-            return [named] if named else []
-    free = [section for section in index.with_role(target.role) if section not in taken]
+    declared = job.index.header.get("sections")
+    if target.from_others or (isinstance(declared, dict) and target.name in declared):
+        return section_at(job.index, target.name, target.role)
+    return None
+
+
+def _candidates(job: Job, target: Target, taken: set[KeyPath]) -> list[Section]:
+    index = job.index
+    if named := _named(job, target):
+        return [named]
+    # save_checkpoint keeps the names in `others`, so a name that its file lacks is an object that was not saved.
+    if target.key is not None or (target.from_others and index.header):
+        return []
+    free = [section for section in index.with_role(target.role) if section.path not in taken]
     if target.position and len(every := index.with_role(target.role)) == target.position[1]:
         # Order means something only in a saved list. Under separate keys it is whatever the author typed.
         listed = every[target.position[0]]
@@ -74,7 +88,7 @@ def _candidates(job: Job, target: Target, taken: list[Section]) -> list[Section]
             return [listed]
     if isinstance(target.live, torch.nn.Module) or (free and not _has_own_layout(target)):
         return free
-    return _with_same_keys(job, target) or free
+    return [section for section in _with_same_keys(job, target) if section.path not in taken] or free
 
 
 def _has_own_layout(target: Target) -> bool:

@@ -13,7 +13,7 @@ from ..core.errors import CheckpointError, DamagedError, MismatchError, Unreadab
 from ..core.index import Section
 from ..formats.lookup import section_at
 from ..formats.reader import PathLike, read_whole_index
-from .choose import AmbiguousError, choose
+from .choose import AmbiguousError, choose, named_paths
 from .extras import load_extras
 from .job import Job, Step
 from .ranks import Ranks
@@ -106,12 +106,13 @@ def _plan(
     """Everything that can fail without touching the caller's objects."""
     job.parameter_names = parameter_names(targets)
     _use_own_ranks_state(job, ranks)
+    named = named_paths(job, targets)
     taken: list[Section] = []
     steps: list[tuple[str, Step]] = []
     # Weights come first: an optimizer's or an EMA's own load code may read them.
     for target in sorted(targets, key=lambda target: (target.role != "model", target.role != "optimizer")):
         try:
-            chosen = choose(job, target, taken)
+            chosen = choose(job, target, named | {section.path for section in taken})
         except MismatchError as error:
             if job.strict or isinstance(error, AmbiguousError) or target.key or target.name == "model":
                 raise

@@ -47,8 +47,8 @@ def save_checkpoint(
             raise UsageError("A sharded model is saved by all ranks together. Leave out collective=False.")
         if any(is_dtensor(node) for _, node in walk(plain_extras)):
             raise UsageError("extras holds a DTensor. Call full_tensor() on it first. Nothing was written.")
-        if not sharded and os.path.isdir(path):
-            raise UsageError(f"{path} is a folder. Give the path of the file to write.")
+        if not sharded:
+            _check_file_path(path)
         own = _own_state(targets, states, ranks)
     every = [torch.load(io.BytesIO(raw), map_location="cpu", weights_only=True) for raw in ranks.gather(own)]
     header = _header(targets, every)
@@ -66,6 +66,15 @@ def save_checkpoint(
     with ranks.all_or_none():
         if ranks.writes:
             replace_file(path, lambda file: torch.save(content, file))
+
+
+def _check_file_path(path: str) -> None:
+    if os.path.isdir(path) or not os.path.basename(path):
+        raise UsageError(f"{path or repr(path)} is a folder. Give the path of the file to write.")
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise UsageError(f"{path} is a device, a pipe or a socket, and saving would replace it. Give a file's path.")
+    if path.endswith(".safetensors"):
+        raise UsageError(f"{path} would be a torch.save file, which torch.load cannot open under that name. Use .pt.")
 
 
 def _check_names(targets: list[Target], extras: Any) -> None:
