@@ -7,7 +7,7 @@ import datetime
 import os
 import random
 import types
-from pathlib import Path, PureWindowsPath
+from pathlib import Path, PurePosixPath, PureWindowsPath
 
 import numpy as np
 import pytest
@@ -15,7 +15,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as numpy_st
-from support import MIB, assert_same, flip_byte, net, plain_save, trained, untrained
+from support import MIB, SAMPLES, assert_same, flip_byte, net, plain_save, trained, untrained
 
 from checkpoint_doctor import CheckpointError, safe_resume, save_checkpoint
 
@@ -33,6 +33,8 @@ VALUES = {
     "torch": [torch.bfloat16, torch.Size([2, 3]), torch.device("cuda", 1)],
     "when": [datetime.datetime(2026, 1, 2, 3, 4), datetime.date(2026, 1, 2), datetime.timedelta(seconds=5)],
     "by_path": {Path("a"): 1},
+    "ordered_by_path": collections.OrderedDict({PurePosixPath("a"): 1}),
+    "counted_by_path": collections.Counter([Path("a")]),
     "version": torch.__version__,
     "long": {2**3000: [-(2**3000), 2**2039 - 1, 2**2039, -(2**2039), -(2**2039) - 1]},
     "lookalike": {"__checkpoint_doctor__": "set", "value": [1]},
@@ -64,6 +66,14 @@ def test_values_come_back_as_themselves(path, saver):
 def test_plain_torch_load_opens_every_saved_value(path):
     save_checkpoint(path, extras=VALUES)
     assert set(VALUES) <= set(torch.load(path, weights_only=True))
+
+
+def test_the_encoded_values_of_format_version_1_open():
+    extras = safe_resume(SAMPLES / "values-v1.pt").extras
+    np.testing.assert_array_equal(extras.pop("array"), np.eye(2, 3), strict=True)
+    expected = {**VALUES, "version": type(torch.__version__)("2.13.0+cpu")}
+    assert extras == expected
+    assert list(map(type, extras.values())) == list(map(type, expected.values()))
 
 
 DTYPES = st.one_of(
