@@ -59,6 +59,17 @@ def finding(result, code):
     return found
 
 
+class Position:
+    def __init__(self, at):
+        self.at = at
+
+    def state_dict(self):
+        return {"at": self.at}
+
+    def load_state_dict(self, state):
+        self.at = state["at"]
+
+
 def net(device="cpu", seed=0, width=8):
     torch.manual_seed(seed)
     return nn.Sequential(

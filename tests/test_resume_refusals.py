@@ -6,7 +6,7 @@ import zipfile
 
 import pytest
 import torch
-from support import assert_same, flip_byte, net, plain_save, rezip, trained, untrained
+from support import Position, assert_same, flip_byte, net, plain_save, rezip, trained, untrained
 from torch import nn
 
 from checkpoint_doctor import CheckpointError, safe_resume, save_checkpoint
@@ -117,20 +117,9 @@ def test_of_several_models_the_one_that_fits_is_taken(path):
     assert_same([model, critic], again)
 
 
-class Position:
-    def __init__(self):
-        self.at = torch.rand(1).item()
-
-    def state_dict(self):
-        return dict(vars(self))
-
-    def load_state_dict(self, state):
-        vars(self).update(state)
-
-
 @pytest.mark.parametrize("order", [("train", "added"), ("added", "train")])
 @pytest.mark.parametrize("own", [False, True])
-@pytest.mark.parametrize("build", [lambda: nn.Linear(2, 2), Position])
+@pytest.mark.parametrize("build", [lambda: nn.Linear(2, 2), lambda: Position(torch.rand(1).item())])
 def test_an_added_object_is_not_given_anothers_state(path, build, own, order):
     saved = build()
     if own:

@@ -12,6 +12,10 @@ ITEM_BYTES = {name: size for size, names in _BY_SIZE.items() for name in names.s
 SUB_BYTE_QUANTIZED = {"quint4x2", "quint2x4"}
 
 
+def dtype_text(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def is_floating(dtype: str) -> bool:
     return "float" in dtype
 

@@ -158,6 +158,12 @@ class Index:
         header = self.root.get(HEADER_KEY) if isinstance(self.root, dict) else None
         return header if isinstance(header, dict) and "format_version" in header else {}
 
+    @property
+    def declared_roles(self) -> dict[Any, Any] | None:
+        """Each section's key and role, where save_checkpoint wrote them down."""
+        roles = self.header.get("sections")
+        return roles if isinstance(roles, dict) else None
+
     def recorded(self, table: str, section: Section) -> list[Any]:
         """A section's list in one of the header's tables."""
         entries = self.header.get(table)

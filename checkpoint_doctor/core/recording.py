@@ -9,8 +9,6 @@ from typing import Any
 from .errors import UnreadableError
 
 RECORDING_VERSION = 1
-# How `stopped_because` begins for a command that the launcher stopped.
-REACHED_STEPS, RAN_PAST_TIMEOUT = "it reached --steps", "it ran past --timeout"
 _MAX_LINE_BYTES = 16 * 2**20
 Event = dict[str, Any]
 

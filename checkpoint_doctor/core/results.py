@@ -5,8 +5,9 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, ClassVar
 
 from .finding import Finding
-from .recording import RAN_PAST_TIMEOUT
 
+# How `stopped_because` begins for a command that the launcher stopped.
+REACHED_STEPS, RAN_PAST_TIMEOUT = "it reached --steps", "it ran past --timeout"
 # Called with (label, done, total) while a command works.
 Progress = Callable[[str, int, int], None]
 

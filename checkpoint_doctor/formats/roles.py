@@ -18,8 +18,7 @@ _NO_STATE: dict[str, Any] = {"state": {}, "param_groups": []}
 
 def find_sections(index: Index) -> list[Section]:
     """Sections in file order. They do not overlap, and every top-level entry with a tensor is in one."""
-    declared = index.header.get("sections")
-    if isinstance(declared, dict):
+    if (declared := index.declared_roles) is not None:
         return _declared(index.root, declared)
     sections = _Search().sections((), index.root)
     if not any(section.role == "model" for section in sections) and (loose := _loose_weights(index.root)):

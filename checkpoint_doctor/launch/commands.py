@@ -17,8 +17,8 @@ import psutil
 
 from ..core.errors import UsageError
 from ..core.probe_plan import PLAN_VARIABLE, SNAPSHOT, STOPPED, TRAINING, ProbePlan
-from ..core.recording import RAN_PAST_TIMEOUT, REACHED_STEPS
 from ..core.remedies import EXPANDABLE
+from ..core.results import RAN_PAST_TIMEOUT, REACHED_STEPS
 from .children import run_child
 from .recorded import PACKAGE_PARENT, Run, finish_recording, start_recording, with_python_path
 

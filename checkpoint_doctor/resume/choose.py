@@ -67,8 +67,7 @@ def _named(job: Job, target: Target) -> Section | None:
     if target.key is not None:
         return section_at(job.index, target.key, target.role)
     # An extra may be called "scheduler" too, and hold only its settings.
-    declared = job.index.header.get("sections")
-    if target.from_others or (isinstance(declared, dict) and target.name in declared):
+    if target.from_others or target.name in (job.index.declared_roles or ()):
         return section_at(job.index, target.name, target.role)
     return None
 

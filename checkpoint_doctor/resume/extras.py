@@ -13,7 +13,7 @@ _ABSENT = object()
 def load_extras(job: Job, taken: list[Section]) -> None:
     index, result = job.index, job.result
     used = {section.path for section in taken}
-    if isinstance(declared := index.header.get("sections"), dict):
+    if (declared := index.declared_roles) is not None:
         result.skipped = [key for key in declared if (key,) not in used and key != "rng"]
         entries = {key: node for key, node in index.root.items() if key not in declared and key != HEADER_KEY}
     else:

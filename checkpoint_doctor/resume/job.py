@@ -11,10 +11,6 @@ from .loader import Loader
 from .result import Cast, Resumed
 
 
-def dtype_text(dtype: torch.dtype | str) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
 @dataclass
 class Job:
     index: Index

@@ -15,11 +15,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..core.dtypes import dtype_text
 from ..core.errors import MismatchError
 from ..core.index import SavedTensor, Section
 from ..core.names import unwrapped
 from ..core.text import listing
-from .job import Job, dtype_text
+from .job import Job
 from .model_keys import KeyMatch, live_state, match_keys
 from .shards import is_streamable
 from .torch_internals import hollow_copy, is_dtensor, is_stock, may_excuse_keys, may_read_values

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..core.dtypes import SUB_BYTE_QUANTIZED
+from ..core.dtypes import SUB_BYTE_QUANTIZED, dtype_text
 from ..core.errors import UsageError
 from .known_objects import local_path_class, numpy_array, numpy_dtype, torch_version
 from .torch_internals import is_dtensor
@@ -136,7 +136,7 @@ def _to_plain(value: Any, name: str, for_torch: bool) -> Any:
 
 
 def _plain_tensor(tensor: torch.Tensor, name: str) -> torch.Tensor:
-    if tensor.is_nested or tensor.is_mkldnn or str(tensor.dtype).removeprefix("torch.") in SUB_BYTE_QUANTIZED:
+    if tensor.is_nested or tensor.is_mkldnn or dtype_text(tensor.dtype) in SUB_BYTE_QUANTIZED:
         kind = "nested" if tensor.is_nested else "an MKL-DNN tensor" if tensor.is_mkldnn else f"of {tensor.dtype}"
         raise UsageError(
             f"{name} is {kind}, which could not be restored. Convert it to ordinary tensors. Nothing was written."

@@ -6,10 +6,9 @@ from typing import Any
 
 import torch
 
-from ..core.dtypes import is_floating
+from ..core.dtypes import dtype_text, is_floating
 from ..core.index import DenseTensor, SavedTensor
 from ..core.optimizers import COUNTER_KEYS, OptimizerKind
-from .job import dtype_text
 from .loader import Loader
 from .transfer import torch_dtype
 

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
-from support import assert_same, plain_save, train
+from support import Position, assert_same, plain_save, train
 
 from checkpoint_doctor import CheckpointError, safe_resume, save_checkpoint
 from checkpoint_doctor.probe.torch_internals import local_part
@@ -20,17 +20,6 @@ scenario, device, folder = sys.argv[1], sys.argv[2], Path(sys.argv[3])
 dist.init_process_group("nccl" if device == "cuda" and os.environ["WORLD_SIZE"] == "1" else "gloo")
 rank = dist.get_rank()
 transfer.CHUNK_BYTES = 128
-
-
-class Position:
-    def __init__(self, at):
-        self.at = at
-
-    def state_dict(self):
-        return {"at": self.at}
-
-    def load_state_dict(self, state):
-        self.at = state["at"]
 
 
 def layers(seed):

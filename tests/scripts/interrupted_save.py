@@ -39,13 +39,14 @@ if mode != "kill":
     except CheckpointError as error:
         print(error, file=sys.stderr)
     print(safe_resume(path, model).extras["step"], os.listdir(folder))
-for moment in itertools.count() if mode == "kill" else ():
-    save_checkpoint(path, model, extras={"step": 1})
-    if (pid := os.fork()) == 0:
-        kill_at(moment)
-        save_checkpoint(path, model, extras=larger)
-        os._exit(0)
-    status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-    print(status, safe_resume(path, model).extras["step"], flush=True)
-    if status == 0:
-        break
+else:
+    for moment in itertools.count():
+        save_checkpoint(path, model, extras={"step": 1})
+        if (pid := os.fork()) == 0:
+            kill_at(moment)
+            save_checkpoint(path, model, extras=larger)
+            os._exit(0)
+        status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        print(status, safe_resume(path, model).extras["step"], flush=True)
+        if status == 0:
+            break

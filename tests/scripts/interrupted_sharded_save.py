@@ -77,9 +77,10 @@ save_on_two_ranks(next(steps))
 if mode == "full":
     save_on_two_ranks(next(steps), width=2**20)
     print(saved_step(), len(os.listdir(path)))
-for victim in (1, 0) if mode == "kill" else ():
-    for moment, step in enumerate(steps):
-        before, killed = saved_step(), save_on_two_ranks(step, victim=victim, moment=moment)
-        print(victim, killed, {before: "earlier", step: "new"}[saved_step()], flush=True)
-        if not killed:
-            break
+else:
+    for victim in (1, 0):
+        for moment, step in enumerate(steps):
+            before, killed = saved_step(), save_on_two_ranks(step, victim=victim, moment=moment)
+            print(victim, killed, {before: "earlier", step: "new"}[saved_step()], flush=True)
+            if not killed:
+                break

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ...core.dtypes import dtype_text
 from ..tensors import tensors_in
 from ..torch_internals import local_part
 from .training import parameters_of, state_entries
@@ -50,9 +51,7 @@ def forward_settings(module: torch.nn.Module, device: torch.device | None) -> di
         if isinstance(item, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel)
     ]
     settings: dict[str, Any] = {
-        "autocast": str(torch.get_autocast_dtype(kind)).removeprefix("torch.")
-        if torch.is_autocast_enabled(kind)
-        else "off",
+        "autocast": dtype_text(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else "off",
         "mode": "train" if all(sensitive) else "partly eval" if any(sensitive) else "eval",
         "parallel": type(wrappers[0]).__name__ if wrappers else "none",
     }
@@ -69,7 +68,7 @@ def optimizer_settings(optimizer: Any) -> dict[str, Any]:
     settings = {
         "optimizer": type(optimizer).__name__,
         "parameter count": sum(param.numel() for param in parameters),
-        "parameter dtype": ", ".join(sorted({str(param.dtype).removeprefix("torch.") for param in parameters})),
+        "parameter dtype": ", ".join(sorted({dtype_text(param.dtype) for param in parameters})),
     }
     for number, group in enumerate(optimizer.param_groups[:_SHOWN_GROUPS]):
         for key, value in group.items():

@@ -1,8 +1,6 @@
 """Starting the probe. It imports nothing heavy until the script has."""
 
 import importlib
-import importlib.abc
-import importlib.util
 import json
 import os
 import sys
