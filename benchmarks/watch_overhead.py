@@ -2,7 +2,7 @@
 
 python benchmarks/watch_overhead.py [--size small|medium|full] [--repeats 3]
 
-Two runs alone can differ by more than the probe costs, so the time inside the probe's own calls is given too.
+A machine's speed drifts by more than the probe costs, so the two runs take turns, a few steps at a time.
 """
 
 import argparse
@@ -10,11 +10,15 @@ import statistics
 import subprocess
 import sys
 
+STEPS, STEPS_A_TURN = 200, 4
 TRAIN = """
-import sys, time, torch
+import os, sys, time, torch
 from checkpoint_doctor.probe.trials.builtin import gpt
 from checkpoint_doctor.probe.trials.workloads import train_step
 on_gpu = torch.cuda.is_available()
+if on_gpu:
+    # Launching kernels can bound a step, and a virtual machine's cores differ in speed.
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-2:])
 work = gpt(torch.device("cuda" if on_gpu else "cpu"), None, sys.argv[1])
 # Loads the kernels, which takes seconds and varies more than the probe costs. No step is taken.
 work.loss().backward()
@@ -27,18 +31,44 @@ if module := sys.modules.get("_ckpt_doctor_probe.probe.watch.probe"):
         in_probe.append(time.perf_counter() - began)
         return result
     module.Probe.call = timed_call
-started = time.perf_counter()
-for _ in range(200):
-    train_step(work)
-if on_gpu:
-    torch.cuda.synchronize()
-print(time.perf_counter() - started, sum(in_probe))
+for steps in sys.stdin:
+    in_probe.clear()
+    started = time.perf_counter()
+    for _ in range(int(steps)):
+        train_step(work)
+    if on_gpu:
+        torch.cuda.synchronize()
+    print(time.perf_counter() - started, sum(in_probe), flush=True)
 """
 
 
-def seconds(*command: str) -> list[float]:
-    """In all, and inside the probe."""
-    return list(map(float, subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()[:2]))
+def take_turn(run: subprocess.Popen[str], steps: int) -> list[float]:
+    """Seconds in all, and inside the probe."""
+    run.stdin.write(f"{steps}\n")
+    run.stdin.flush()
+    return list(map(float, run.stdout.readline().split()))
+
+
+def measure(size: str) -> dict[str, float]:
+    train = [sys.executable, "-c", TRAIN, size]
+    watch = [sys.executable, "-m", "checkpoint_doctor", "watch", "--fail-on", "warning", "--", *train]
+    runs = [
+        subprocess.Popen(words, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) for words in (train, watch)
+    ]
+    for run in runs:
+        take_turn(run, 0)
+    turns = [[take_turn(run, STEPS_A_TURN) for run in runs] for _ in range(STEPS // STEPS_A_TURN)]
+    for run in runs:
+        report = run.communicate()[0]
+        if run.returncode:
+            raise SystemExit(f"A run ended with status {run.returncode}.\n{report}")
+    alone, watched = (sum(turn[number][0] for turn in turns) for number in (0, 1))
+    return {
+        "alone, s": alone,
+        "watched, s": watched,
+        "overhead, %": 100 * (watched / alone - 1),
+        "inside the probe's calls, %": 100 * sum(turn[1][1] for turn in turns) / alone,
+    }
 
 
 def main() -> None:
@@ -46,11 +76,10 @@ def main() -> None:
     parser.add_argument("--size", default="full", choices=["small", "medium", "full"])
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
-    train = [sys.executable, "-c", TRAIN, args.size]
-    watch = [sys.executable, "-m", "checkpoint_doctor", "watch", "--fail-on", "warning", "--"]
-    rounds = [(seconds(*train)[0], *seconds(*watch, *train)) for _ in range(args.repeats)]
-    for name, times in zip(("alone", "watched", "inside the probe"), zip(*rounds, strict=True), strict=True):
-        print(f"{name}: median {statistics.median(times):.2f} s, from {min(times):.2f} to {max(times):.2f}")
+    pairs = [measure(args.size) for _ in range(args.repeats)]
+    for name in pairs[0]:
+        values = [pair[name] for pair in pairs]
+        print(f"{name}: median {statistics.median(values):.2f}, from {min(values):.2f} to {max(values):.2f}")
 
 
 if __name__ == "__main__":

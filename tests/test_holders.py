@@ -86,6 +86,26 @@ def test_every_kind_of_growth(tmp_path, device):
     assert "Forecast: at this rate" in found["outputs"]["message"]
 
 
+def test_the_search_runs_no_code_of_a_key_or_a_container(tmp_path):
+    body = """
+    class Sample:
+        __hash__ = object.__hash__
+        def __eq__(self, other):
+            return self.number == other.number
+    class Replay(list):
+        def __iter__(self):
+            raise RuntimeError("draws from the random generator")
+    seen, replay = {}, Replay()
+    for _ in range(24):
+        step()
+        seen[Sample()] = {"output": torch.ones(9000)}
+        replay.append(Sample())
+        replay[-1].output = torch.ones(9000)
+    """
+    findings = watch(script(tmp_path, body))["findings"]
+    assert {item["holder"] for item in findings if item["code"] == "memory-growth"} == {"seen", "replay"}
+
+
 def test_a_run_too_short_to_tell(tmp_path):
     result = watch(script(tmp_path, "kept = []\nfor _ in range(8): step(); kept.append(torch.ones(9000))"))
     assert (finding(result, "memory-growth")["severity"], "No problem" in result["verdict"]) == ("info", False)

@@ -59,9 +59,9 @@ def test_cpu_allocations():
 
 def test_a_storage_has_one_python_object_for_as_long_as_it_lives():
     tensor = torch.ones(4)
-    watched, view = weakref.ref(next(storages_of(tensor))), tensor[1:]
+    watched, view = weakref.ref(storages_of(tensor)[0]), tensor[1:]
     del tensor
-    assert watched() is next(storages_of(view))
+    assert watched() is storages_of(view)[0]
     del view
     assert watched() is None
 
@@ -73,6 +73,18 @@ def test_saved_tensors_are_found_and_never_unpacked_through_a_hook():
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor, pytest.fail):
         packed = weight.exp()
     assert list(probing.saved_tensors(packed.grad_fn, hooks_in_use=not probing.shows_unpack_hooks())) == []
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_parameters_and_buffers_are_those_that_a_module_lists():
+    shared = nn.Linear(2, 2, bias=False)
+    model = nn.Sequential(shared, nn.BatchNorm1d(2), nn.BatchNorm1d(2, track_running_stats=False), shared)
+    model.register_module("absent", None)
+    if hasattr(torch.jit, "script"):
+        model.scripted = torch.jit.script(nn.Sequential(nn.BatchNorm1d(2)))
+    model.compiled = torch.compile(nn.BatchNorm1d(2), backend="eager")
+    found = [sorted(map(id, tensors)) for tensors in probing.parameters_and_buffers([model, shared])]
+    assert found == [sorted(map(id, model.parameters())), sorted(map(id, model.buffers()))]
 
 
 def test_the_parts_of_a_sparse_tensor():

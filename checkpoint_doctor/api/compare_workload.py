@@ -1,6 +1,5 @@
 """compare-resume for a workload or a checkpoint: every strategy against a fresh start, each in its own process."""
 
-import json
 import os
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 from ..core.errors import RunError, UsageError
 from ..core.recording import Event
 from ..core.results import Comparison, Progress, Trial
-from ..core.strategies import FRESH, SAFE_RESUME, STRATEGIES, Strategy
+from ..core.strategies import FRESH, STRATEGIES, Strategy
 from ..core.text import format_size
 from ..diagnose.comparison import judge
 from ..diagnose.trials import fill_trial, set_against_fresh
@@ -79,13 +78,7 @@ class WorkloadComparison:
 
     def _trial(self, strategy: Strategy, prepared: Event) -> tuple[Trial, dict[str, Any], Event]:
         on_cpu, subscripts = prepared["device"] == "cpu", prepared["subscripts"]
-        code = strategy.code(**subscripts)
-        if strategy.name == SAFE_RESUME:
-            code = (
-                code[:-1]
-                + "".join(f", {name}={json.dumps(key, ensure_ascii=False)}" for name, key in prepared["keys"].items())
-                + ")"
-            )
+        code = strategy.code(**subscripts, keys=prepared["keys"])
         has_optimizer = subscripts["optimizer"] is not None
         caveat = (strategy.loses or (strategy.cpu_hazard if on_cpu else None)) if has_optimizer else None
         trial = Trial(strategy.name, "skipped", strategy.summary, code, _skip_reason(strategy, prepared), caveat)

@@ -1,5 +1,6 @@
 """The ways of resuming. A strategy's code is what a user would paste, and what a trial runs."""
 
+import json
 import re
 from dataclasses import dataclass
 from typing import Literal
@@ -26,11 +27,12 @@ class Strategy:
     # The same, where the parameters are on the CPU.
     cpu_hazard: str | None = None
 
-    def code(self, model: str | None = '["model"]', optimizer: str | None = '["optimizer"]') -> str:
-        """Without one of the sections, the statements that need it are left out."""
+    def code(self, model: str | None, optimizer: str | None, keys: dict[str, str]) -> str:
+        """Without one of the sections, the statements that need it are left out. `keys` are safe_resume's."""
         if self.name == SAFE_RESUME:
             objects = "optimizer=optimizer" if model is None else "model" if optimizer is None else "model, optimizer"
-            return f"from checkpoint_doctor import safe_resume\nsafe_resume(path, {objects})"
+            named = "".join(f", {name}={json.dumps(key, ensure_ascii=False)}" for name, key in keys.items())
+            return f"from checkpoint_doctor import safe_resume\nsafe_resume(path, {objects}{named})"
         # An indented line belongs to the statement above it.
         statements = re.split(r"\n(?! )", self.template)
         kept = [

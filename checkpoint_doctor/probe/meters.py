@@ -3,12 +3,15 @@
 import contextlib
 import os
 import platform
+import re
 import sys
 import threading
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
+
+_RESIDENT = re.compile(rb"\nRss(\w+):\s*(\d+)")
 
 
 class HostMemory(NamedTuple):
@@ -19,9 +22,9 @@ class HostMemory(NamedTuple):
 def host_memory() -> HostMemory | None:
     """Shared memory, which pinned buffers are, counts as anonymous: the kernel cannot drop it."""
     try:
-        with open("/proc/self/status", "rb") as status:
-            sizes = {line.split(b":")[0]: int(line.split()[1]) * 1024 for line in status if line.startswith(b"Rss")}
-        return HostMemory(sizes[b"RssAnon"] + sizes[b"RssShmem"], sizes[b"RssFile"])
+        with open("/proc/self/status", "rb", buffering=0) as status:
+            sizes = {kind: int(kib) * 1024 for kind, kib in _RESIDENT.findall(status.read(2**16))}
+        return HostMemory(sizes[b"Anon"] + sizes[b"Shmem"], sizes[b"File"])
     except (OSError, KeyError):
         pass
     try:

@@ -8,18 +8,20 @@ import torch
 from ..core.tree import walk
 from .torch_internals import dense_parts
 
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 _DIGEST_ELEMENTS = 2**22
 _SAME_WIDTH_INTEGER = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-def storages_of(tensor: Any) -> Iterator[torch.UntypedStorage]:
-    """The storages that hold a tensor's bytes. None for a tensor that has none."""
+def storages_of(tensor: Any) -> list[torch.UntypedStorage]:
+    """The storages that hold a tensor's bytes, if any do."""
     try:
-        for part in dense_parts(tensor):
-            if (storage := part.untyped_storage()).data_ptr():
-                yield storage
+        # A census asks this of every tensor, and nearly all are plain.
+        if type(tensor) in _PLAIN and tensor.layout is torch.strided:
+            return [storage] if (storage := tensor.untyped_storage()).data_ptr() else []
+        return [storage for part in dense_parts(tensor) if (storage := part.untyped_storage()).data_ptr()]
     except (RuntimeError, NotImplementedError, ValueError):
-        return
+        return []
 
 
 def tensors_in(value: Any) -> Iterator[torch.Tensor]:

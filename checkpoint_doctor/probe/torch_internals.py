@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import CodeType
 from typing import Any
 
@@ -35,6 +35,21 @@ def dense_parts(tensor: Any) -> list[Any]:
     if tensor.layout == torch.sparse_coo:
         return [tensor._indices(), tensor._values()]
     return [] if type(tensor).__name__ == "FakeTensor" else [tensor]
+
+
+def parameters_and_buffers(roots: Iterable[Any]) -> tuple[list[Any], list[Any]]:
+    """Several times faster than `parameters()` and `buffers()`, which build every name. Tied ones are repeated."""
+    modules, parameters, buffers = list(roots), [], []
+    seen = set(map(id, modules))
+    for module in modules:
+        parameters += [tensor for _, tensor in module._parameters.items() if tensor is not None]
+        if module._buffers:
+            buffers += [tensor for _, tensor in module._buffers.items() if tensor is not None]
+        for _, child in module._modules.items():
+            if child is not None and id(child) not in seen:
+                seen.add(id(child))
+                modules.append(child)
+    return parameters, buffers
 
 
 def redirect_file_access(for_writing: Callable[[Any], Any], for_reading: Callable[[Any], Any]) -> None:
@@ -133,12 +148,16 @@ class AllocatorStats:
 
 
 def _with_peaks(stats: dict[str, Any], earlier: dict[str, Any] | None) -> dict[str, Any]:
-    for key, value in stats.items() if earlier else ():
-        if type(value) is dict and earlier and key in earlier:
-            if "peak" in value:
-                value["peak"] = max(value["peak"], earlier[key]["peak"])
-            else:
-                _with_peaks(value, earlier[key])
+    """Raises each peak in `stats` to the earlier one. It runs three times a step, so it makes few calls."""
+    if earlier:
+        pending = [(stats, earlier)]
+        for counters, earlier_counters in pending:
+            for key, value in counters.items():
+                if type(value) is dict and (old := earlier_counters.get(key)):
+                    if "peak" not in value:
+                        pending.append((value, old))
+                    elif old["peak"] > value["peak"]:
+                        value["peak"] = old["peak"]
     return stats
 
 

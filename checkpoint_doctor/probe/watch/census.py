@@ -70,7 +70,7 @@ class Census:
         array = getattr(sys.modules.get("numpy"), "ndarray", None)
         holdings: dict[str, _Holding] = {}
         for slot in search(lambda value: is_tensor(value) or type(value) is array, everywhere):
-            if not isinstance(slot.value, torch.nn.Parameter):
+            if not (is_tensor(slot.value) and _is_trainings_own(slot.value, own)):
                 holder = holder_of(slot)
                 holdings.setdefault(holder.description, _Holding(holder)).values.append(slot.value)
         claimed = set(own)
@@ -121,6 +121,13 @@ class Census:
         elif wanted and not tracemalloc.is_tracing():
             tracemalloc.start(_TRACED_FRAMES)
             self.tracing = True
+
+
+def _is_trainings_own(tensor: torch.Tensor, own: set[int]) -> bool:
+    """Most tensors are, and naming their holders would be most of the work."""
+    return isinstance(tensor, torch.nn.Parameter) or (
+        tensor.grad_fn is None and own.issuperset(map(id, storages_of(tensor)))
+    )
 
 
 def _traceback_of(value: Any) -> tracemalloc.Traceback | None:

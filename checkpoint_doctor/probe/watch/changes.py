@@ -68,7 +68,7 @@ class Changes:
             self._empty_cache()
 
     def before_step(self, optimizer: Any) -> None:
-        for group in optimizer.param_groups if self.names else ():
+        for group in optimizer.param_groups:
             if remedies.FOR_LOOP in self.names and "foreach" in group:
                 group["foreach"] = False
             if remedies.FUSED in self.names and "fused" in group and not group["fused"]:

@@ -47,7 +47,7 @@ def _backward(probe: Probe, original: Any) -> Any:
         handles = probe.call(probe.session.backward, tensors)
         probe.busy = True
         try:
-            return original(tensors, *args, **kwargs)
+            result = original(tensors, *args, **kwargs)
         except Exception as error:
             probe.call(probe.session.failed, error)
             raise
@@ -55,6 +55,9 @@ def _backward(probe: Probe, original: Any) -> Any:
             probe.busy = False
             for handle in handles or ():
                 handle.remove()
+        if probe.session.records_losses:
+            probe.call(probe.session.note_loss, tensors)
+        return result
 
     return backward
 
@@ -68,7 +71,8 @@ class _Update:
 
     def begin(self) -> None:
         probe, phases = self.probe, self.probe.session.phases
-        probe.call(probe.changes.before_step, self.optimizer)
+        if probe.changes.names:
+            probe.call(probe.changes.before_step, self.optimizer)
         probe.call(probe.session.before_step, self.optimizer)
         # A dispatch mode would leave a compiled step uncompiled.
         if phases.counts_storages and not probe.compiling and not probe.broken:

@@ -5,8 +5,8 @@ import functools
 import itertools
 import sys
 import types
-from collections import deque
-from collections.abc import Iterable, Iterator
+from collections import OrderedDict, deque
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -31,6 +31,9 @@ SCALARS = frozenset(
     }
 )
 _SEQUENCES = (list, tuple, deque, set, frozenset)
+_PLAIN_TABLES = frozenset({dict, OrderedDict, set})
+# Key, kind, value, and the dict or list that holds the reference, where it can be assigned to.
+Member = tuple[Any, str, Any, Any]
 # Large, and never holders.
 SKIPPED_PACKAGES = (
     "logging",
@@ -49,8 +52,8 @@ SKIPPED_PACKAGES = (
 
 
 @functools.lru_cache(maxsize=4096)
-def _layout(cls: type) -> tuple[bool, list[Any]] | None:
-    """Whether instances have a dict, and their slots. None for a class that is not searched."""
+def _layout(cls: type) -> tuple[Any, bool, list[Any]] | None:
+    """The built-in container that it extends, whether instances have a dict, and their slots. None if not searched."""
     if issubclass(cls, types.ModuleType | types.FrameType) or str(cls.__module__).startswith(SKIPPED_PACKAGES):
         return None
     slots = [
@@ -60,50 +63,64 @@ def _layout(cls: type) -> tuple[bool, list[Any]] | None:
         for item in vars(base).values()
         if type(item) is types.MemberDescriptorType
     ]
-    return bool(cls.__dictoffset__), slots
+    return _container_base(cls), bool(cls.__dictoffset__), slots
 
 
-def _is_flat(items: Iterable[Any]) -> bool:
+def _container_base(cls: type) -> Any:
+    return next((base for base in (dict, *_SEQUENCES) if issubclass(cls, base)), None)
+
+
+def first_items(container: Any, count: int) -> list[Any]:
+    """By the base class's view: a subclass may compute, draw or place its values when asked."""
+    base = _container_base(type(container))
+    return list(itertools.islice(dict.values(container) if base is dict else base.__iter__(container), count))
+
+
+def _is_flat(container: Any) -> bool:
     """A long container whose first entries hold nothing is data, such as a list of file names."""
     return all(
         type(item) in SCALARS or (type(item) is tuple and all(type(part) in SCALARS for part in item))
-        for item in itertools.islice(items, 20)
+        for item in first_items(container, 20)
     )
 
 
-def members(value: Any) -> Iterator[tuple[Any, str, Any, Any]]:
-    """(key, kind, value, table) for each reference that a value holds."""
+def _worth_following(pairs: Iterable[tuple[Any, Any]], kind: str, table: Any = None) -> list[Member]:
+    # Copied first, since another thread may change it. Every module has a dozen empty tables of hooks.
+    return [
+        (key, kind, value, table)
+        for key, value in list(pairs)
+        if (cls := type(value)) not in SCALARS and (cls not in _PLAIN_TABLES or value)
+    ]
+
+
+def members(value: Any) -> list[Member]:
+    """The references that a value holds and that could lead to a tensor."""
     cls: type = type(value)
     layout = _layout(cls)
     if layout is None:
-        return
-    if issubclass(cls, dict):
-        # The base class's view: a subclass may compute or place its values when asked.
-        if dict.__len__(value) < _LONG or not _is_flat(dict.values(value)):
-            yield from ((key, "item", item, value) for key, item in list(dict.items(value)))
-    elif base := next((base for base in _SEQUENCES if issubclass(cls, base)), None):
-        if base.__len__(value) < _LONG or not _is_flat(base.__iter__(value)):
-            yield from (
-                (at, "item", item, value if base is list else None)
-                for at, item in enumerate(list(base.__iter__(value)))
-            )
+        return []
+    base, has_dict, slots = layout
+    found: list[Member] = []
+    if base is not None:
+        if base.__len__(value) < _LONG or not _is_flat(value):
+            pairs = dict.items(value) if base is dict else enumerate(list(base.__iter__(value)))
+            found = _worth_following(pairs, "item", value if base in (dict, list) else None)
     elif cls is types.FunctionType:
         for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):
-                yield name, "attribute", cell.cell_contents, None
-        return
+                found += _worth_following([(name, cell.cell_contents)], "attribute")
+        return found
     elif cls is functools.partial:
-        yield from ((name, "attribute", getattr(value, name), None) for name in ("args", "keywords"))
+        found = _worth_following([("args", value.args), ("keywords", value.keywords)], "attribute")
     elif issubclass(cls, type):
-        if is_users(getattr(sys.modules.get(value.__module__), "__file__", None) or "-packages"):
-            yield from (
-                (name, "attribute", item, None) for name, item in vars(value).items() if not name.startswith("__")
-            )
-        return
-    has_dict, slots = layout
-    with contextlib.suppress(AttributeError, TypeError):
-        table = object.__getattribute__(value, "__dict__") if has_dict else {}
-        yield from ((name, "attribute", item, table) for name, item in list(table.items()))
+        if not is_users(getattr(sys.modules.get(value.__module__), "__file__", None) or "-packages"):
+            return []
+        return _worth_following((pair for pair in vars(value).items() if not pair[0].startswith("__")), "attribute")
+    if has_dict:
+        with contextlib.suppress(AttributeError, TypeError):
+            table = object.__getattribute__(value, "__dict__")
+            found += _worth_following(table.items(), "attribute", table)
     for slot in slots:
         with contextlib.suppress(AttributeError):
-            yield slot.__name__, "attribute", slot.__get__(value), None
+            found += _worth_following([(slot.__name__, slot.__get__(value))], "attribute")
+    return found

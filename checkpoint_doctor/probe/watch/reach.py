@@ -4,22 +4,23 @@ The search goes forwards from the running frames and the user's modules: gc.get_
 """
 
 import inspect
-import itertools
 import sys
 import types
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from .members import SCALARS, SKIPPED_PACKAGES, members
+from .members import SCALARS, SKIPPED_PACKAGES, first_items, members
 from .places import frames, is_ours, is_users
 
 _MAX_OBJECTS = 300_000
 _MAX_DEPTH = 12
-_PLAIN_TABLES = (dict, OrderedDict, set)
+_MAIN = ("__main__", "__mp_main__")
+# There are thousands, and looking into each again would take as long as the rest of a search.
+_library_names: set[str] = set()
 
 
 @dataclass(slots=True)
@@ -67,6 +68,18 @@ def _locals_of(frame: types.FrameType) -> dict[str, Any]:
     return variables
 
 
+def _modules(users: bool) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The names and globals of the user's own modules, or else of the libraries."""
+    for name in [name for name in list(sys.modules) if not users or name not in _library_names]:
+        module = sys.modules.get(name)
+        if type(module) is types.ModuleType and type(file := vars(module).get("__file__", "")) is str:
+            is_own = name in _MAIN or (bool(file) and is_users(file))
+            if file and not is_own:
+                _library_names.add(name)
+            if is_own == users and not name.startswith(SKIPPED_PACKAGES):
+                yield name, vars(module)
+
+
 def roots(everywhere: bool) -> Iterator[Slot]:
     """The user's variables first, so that what both reach goes by the user's name for it."""
     running = [
@@ -78,21 +91,14 @@ def roots(everywhere: bool) -> Iterator[Slot]:
         if frame.f_code.co_flags & inspect.CO_OPTIMIZED and not is_ours(frame.f_code.co_filename)
     ]
     del running
-    modules = [
-        (name, table)
-        for name, module in list(sys.modules.items())
-        if type(module) is types.ModuleType and type((table := vars(module)).get("__file__", "")) is str
-    ]
     for users in (True, False):
-        for name, table in modules:
-            is_own = name in ("__main__", "__mp_main__") or ("__file__" in table and is_users(table["__file__"]))
-            if is_own == users and (users or everywhere) and not name.startswith(SKIPPED_PACKAGES):
-                prefix = "" if name in ("__main__", "__mp_main__") else f"{name}."
-                yield from (
-                    Slot(value, prefix + key, "variable", None, "", table if not prefix else None)
-                    for key, value in list(table.items())
-                    if not key.startswith("__")
-                )
+        for name, table in _modules(users) if users or everywhere else ():
+            prefix = "" if name in _MAIN else f"{name}."
+            yield from (
+                Slot(value, prefix + key, "variable", None, "", table if not prefix else None)
+                for key, value in list(table.items())
+                if not key.startswith("__")
+            )
         for frame in functions:
             if is_users(frame.f_code.co_filename) == users:
                 function = frame.f_code.co_name
@@ -115,14 +121,12 @@ def search(wanted: Callable[[Any], bool], everywhere: bool = False) -> Iterator[
         ):
             seen[id(slot.value)] = slot.value
             for key, kind, value, table in members(slot.value):
-                # Every module has a dozen empty tables of hooks.
-                if type(value) not in SCALARS and (type(value) not in _PLAIN_TABLES or value):
-                    queue.append(Slot(value, key, kind, slot, "", table, slot.depth + 1))
+                queue.append(Slot(value, key, kind, slot, "", table, slot.depth + 1))
 
 
 def holder_of(slot: Slot) -> Slot:
     """The variable or attribute that a tensor's slot is in: `losses` for `losses[3]["value"]`."""
-    while slot.kind == "item" and slot.parent is not None and slot.parent.key not in ("_buffers", "_modules"):
+    while slot.kind == "item" and slot.parent is not None and not _is_module_table(slot.parent.key):
         slot = slot.parent
     # Records in a list, such as `history[3].output`, belong to the list.
     outer = slot
@@ -133,7 +137,11 @@ def holder_of(slot: Slot) -> Slot:
     return slot
 
 
+def _is_module_table(key: Any) -> bool:
+    # Comparing any other key would run its __eq__.
+    return type(key) is str and key in ("_buffers", "_modules")
+
+
 def _are_records(container: Any) -> bool:
     """Of one class throughout, unlike a trainer's list of callbacks."""
-    items = dict.values(container) if isinstance(container, dict) else container
-    return len({type(item) for item in itertools.islice(items, 8)}) == 1
+    return len({type(item) for item in first_items(container, 8)}) == 1

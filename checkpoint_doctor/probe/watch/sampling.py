@@ -21,7 +21,7 @@ _FIRST_STEPS = 3
 # Between censuses the run grows by at least this factor, so a million steps have a few dozen.
 _SPACING = 1.25
 # Optional censuses may take this share of the run's time, beyond a first allowance.
-_TIME_SHARE, _ALLOWANCE_SECONDS = 0.004, 0.1
+_TIME_SHARE, _ALLOWANCE_SECONDS = 0.001, 0.02
 
 
 class Sampling:

@@ -115,15 +115,17 @@ class Session:
         self._enter(BACKWARD)
         self._awaits_backward = False
         self._step["backward_passes"] = self._step.get("backward_passes", 0) + 1
-        # Reading a loss waits for the device.
-        if (
-            (self.steps < _STEPS_WITH_LOSSES or self._fingerprints)
-            and outputs
-            and outputs[0].numel() == 1
-            and not outputs[0].is_complex()
-        ):
-            self._step["loss"] = self._step.get("loss", 0.0) + local_part(outputs[0]).item()
         return handles
+
+    @property
+    def records_losses(self) -> bool:
+        return self.steps < _STEPS_WITH_LOSSES or self._fingerprints
+
+    def note_loss(self, tensors: Any) -> None:
+        """This waits for the device, so it comes after the backward pass has been queued."""
+        loss = next(tensors_in(tensors), None)
+        if loss is not None and loss.numel() == 1 and not loss.is_complex():
+            self._step["loss"] = self._step.get("loss", 0.0) + local_part(loss).item()
 
     def before_step(self, optimizer: Any) -> None:
         self.training.optimizers[id(optimizer)] = optimizer
@@ -169,7 +171,7 @@ class Session:
             "setup",
             **settings.rank_of_process(),
             device=str(self.phases.device),
-            devices=sorted({str(param.device) for param in self.training.parameters()}),
+            devices=sorted({str(param.device) for param in self.training.tensors()[0]}),
             environment=environment(self.phases.device),
             settings={
                 **settings.global_settings(),

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ..tensors import storages_of, tensors_in
+from ..torch_internals import parameters_and_buffers
 
 Storages = dict[int, torch.UntypedStorage]
 
@@ -36,16 +37,15 @@ class Training:
         self.modules: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self.optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
-    def parameters(self) -> list[torch.Tensor]:
-        found = itertools.chain(
-            *(module.parameters() for module in self.modules.values()), *map(parameters_of, self.optimizers.values())
-        )
-        return list({id(param): param for param in found}.values())
+    def tensors(self) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+        """The parameters and the buffers."""
+        parameters, buffers = parameters_and_buffers(self.modules.values())
+        found = itertools.chain(parameters, *map(parameters_of, self.optimizers.values()))
+        return list({id(param): param for param in found}.values()), buffers
 
     def categories(self) -> dict[str, Storages]:
         """Each storage is in the first category that has it."""
-        parameters = self.parameters()
-        buffers = (buffer for module in self.modules.values() for buffer in module.buffers())
+        parameters, buffers = self.tensors()
         found = {
             "parameters": distinct_storages(itertools.chain(parameters, buffers)),
             "gradients": distinct_storages(param.grad for param in parameters if param.is_leaf),
@@ -57,14 +57,14 @@ class Training:
             claimed.update(storages)
         return found
 
-    def state_tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
-        for optimizer in self.optimizers.values():
-            for entry in state_entries(optimizer):
-                for key, value in entry.items():
-                    yield from (
-                        (str(key), tensor)
-                        for tensor in ([value] if isinstance(value, torch.Tensor) else tensors_in(value))
-                    )
+    def state_tensors(self) -> list[tuple[str, torch.Tensor]]:
+        return [
+            (str(key), tensor)
+            for optimizer in self.optimizers.values()
+            for entry in state_entries(optimizer)
+            for key, value in entry.items()
+            for tensor in ([value] if isinstance(value, torch.Tensor) else tensors_in(value))
+        ]
 
     def own_storages(self) -> set[int]:
         return {key for storages in self.categories().values() for key in storages}
