@@ -106,6 +106,28 @@ def test_the_search_runs_no_code_of_a_key_or_a_container(tmp_path):
     assert {item["holder"] for item in findings if item["code"] == "memory-growth"} == {"seen", "replay"}
 
 
+# So many objects that one search uses up the time allowed for optional ones.
+LARGE_PROGRAM = "ballast = [{'words': [number]} for number in range(50_000)]\n"
+
+
+@pytest.mark.cuda
+def test_growth_that_starts_after_a_steady_stretch(tmp_path):
+    body = "kept = []\nfor n in range(120):\n step()\n if n > 64: kept.append(torch.ones(2**18, device=device))"
+    found = finding(watch(script(tmp_path, LARGE_PROGRAM + body), env={"DEVICE": "cuda"}), "memory-growth")
+    assert found["holder"] == "kept"
+
+
+def test_a_checkpoint_released_during_a_steady_stretch(tmp_path, device):
+    body = (
+        "step(); save()\nckpt = torch.load('last.pt', map_location='cpu')\nmodel.load_state_dict(ckpt['model'])\n"
+        "for n in range(40):\n step()\n if n == 20: del ckpt"
+    )
+    path = script(tmp_path, LARGE_PROGRAM + body)
+    watch(path, options=["--output", "run.jsonl"], cwd=tmp_path, env={"DEVICE": device})
+    events = [json.loads(line) for line in (tmp_path / "run.jsonl").read_text().splitlines()]
+    assert [bool(event["bytes"]) for event in events if event["event"] == "retained"] == [True, False]
+
+
 def test_a_run_too_short_to_tell(tmp_path):
     result = watch(script(tmp_path, "kept = []\nfor _ in range(8): step(); kept.append(torch.ones(9000))"))
     assert (finding(result, "memory-growth")["severity"], "No problem" in result["verdict"]) == ("info", False)

@@ -3,15 +3,12 @@
 import contextlib
 import os
 import platform
-import re
 import sys
 import threading
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
-
-_RESIDENT = re.compile(rb"\nRss(\w+):\s*(\d+)")
 
 
 class HostMemory(NamedTuple):
@@ -22,10 +19,15 @@ class HostMemory(NamedTuple):
 def host_memory() -> HostMemory | None:
     """Shared memory, which pinned buffers are, counts as anonymous: the kernel cannot drop it."""
     try:
-        with open("/proc/self/status", "rb", buffering=0) as status:
-            sizes = {kind: int(kib) * 1024 for kind, kib in _RESIDENT.findall(status.read(2**16))}
-        return HostMemory(sizes[b"Anon"] + sizes[b"Shmem"], sizes[b"File"])
-    except (OSError, KeyError):
+        # A watched run asks at every step, and a file object would cost more than the read.
+        descriptor = os.open("/proc/self/status", os.O_RDONLY)
+        try:
+            words = os.read(descriptor, 2**14).partition(b"RssAnon:")[2].split(None, 8)
+        finally:
+            os.close(descriptor)
+        if words[2:8:3] == [b"RssFile:", b"RssShmem:"]:
+            return HostMemory((int(words[0]) + int(words[6])) * 1024, int(words[3]) * 1024)
+    except OSError:
         pass
     try:
         import psutil

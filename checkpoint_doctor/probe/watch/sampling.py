@@ -1,4 +1,4 @@
-"""The costly detail, and the steps that get it."""
+"""Recording the costly detail of a sampled step."""
 
 import time
 from collections import Counter
@@ -16,22 +16,15 @@ from .graph import Graphs
 from .loading import Loading
 from .phases import Phases
 from .reach import is_tensor, search
-
-_FIRST_STEPS = 3
-# Between censuses the run grows by at least this factor, so a million steps have a few dozen.
-_SPACING = 1.25
-# Optional censuses may take this share of the run's time, beyond a first allowance.
-_TIME_SHARE, _ALLOWANCE_SECONDS = 0.001, 0.02
+from .schedule import Schedule
 
 
 class Sampling:
     def __init__(
         self, write: Callable[..., None], phases: Phases, graphs: Graphs, loading: Loading, last_step: int | None
     ) -> None:
-        self.write, self.phases, self.graphs, self.loading, self.last_step = write, phases, graphs, loading, last_step
-        self.census = Census(graphs)
-        self._last_census = 0
-        self._spent, self._began = 0.0, time.perf_counter()
+        self.write, self.phases, self.graphs, self.loading = write, phases, graphs, loading
+        self.census, self.schedule = Census(graphs), Schedule(last_step)
         self._unheld: list[int] = []
         self._context_bytes: int | None = None
 
@@ -54,34 +47,22 @@ class Sampling:
             handles.append(node.register_hook(lambda *gradients: ledger.add(gradients)))
         return handles
 
-    def end_step(self, step: int, splits: dict[str, dict[str, int]], peak_reserved: int | None) -> None:
+    def end_step(self, step: dict[str, Any], splits: dict[str, dict[str, int]]) -> None:
+        self.schedule.note_step(step, self._on_cpu, self.phases.detailed)
         if splits:
-            self._write_split(step, splits, peak_reserved)
-        if self._wants_census(step):
+            self._write_split(step["step"], splits, step["peak_reserved_bytes"])
+        if self.census.tracing or self.schedule.wants_census(self.census.saw_growth):
             started = time.perf_counter()
-            self._take_census(step)
-            self._spent += time.perf_counter() - started
-        following = step + 1
-        follows_growth = self._on_cpu and self.census.saw_growth and following >= _SPACING * self._last_census
-        self.phases.detailed = (
-            follows_growth
-            or following <= _FIRST_STEPS
-            or _is_power_of(following, 2 if self._on_cpu else 4)
-            or following == self.last_step
-        )
+            self._take_census(step["step"])
+            self.schedule.note_census(time.perf_counter() - started)
+        elif self.schedule.has_doubled:
+            # Releasing a checkpoint on the host need not move any counter.
+            self.loading.report_retained(step["step"])
+        self.phases.detailed = self.schedule.splits_next_step(self.census.saw_growth)
 
     @property
     def _on_cpu(self) -> bool:
         return self.phases.device is not None and self.phases.device.type == "cpu"
-
-    def _wants_census(self, step: int) -> bool:
-        if step == 1:
-            return step == self.last_step
-        if self.census.tracing or _is_power_of(step, 2) or step == self.last_step:
-            return True
-        # Once something grows, its shape over time is worth more than the time.
-        allowed = _ALLOWANCE_SECONDS + _TIME_SHARE * (time.perf_counter() - self._began)
-        return step >= _SPACING * self._last_census and (self.census.saw_growth or self._spent < allowed)
 
     def _take_census(self, step: int) -> None:
         phases = self.phases
@@ -96,7 +77,6 @@ class Sampling:
         elif phases.last.allocated is not None and not everywhere:
             self._unheld.append(phases.last.allocated - sum(row["bytes"] for row in fields["holders"].values()))
         self.write("census", step=step, **fields)
-        self._last_census = step
         self.loading.report_retained(step, own=own)
 
     def _write_split(self, step: int, splits: dict[str, dict[str, int]], peak_reserved: int | None) -> None:
@@ -122,7 +102,7 @@ class Sampling:
         if stats is None or device is None or not torch.cuda.is_initialized():
             return {}
         touched = [number for number in range(torch.cuda.device_count()) if has_context(number)]
-        if device.type == "cuda" and (step == 2 or step == self.last_step):
+        if device.type == "cuda" and step in (2, self.schedule.last_step):
             used = nvidia_smi_bytes().get(str(torch.cuda.get_device_properties(device).uuid))
             self._context_bytes = used - (self.phases.last.reserved or 0) if used else None
         return {
@@ -130,9 +110,3 @@ class Sampling:
             "context_bytes": self._context_bytes,
             "capacity_bytes": torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None,
         }
-
-
-def _is_power_of(number: int, base: int) -> bool:
-    while number > 1 and number % base == 0:
-        number //= base
-    return number == 1

@@ -205,7 +205,7 @@ class Session:
             "out_of_memory_count": reading.out_of_memory_count,
         }
         self.log.add(step | {key: value for key, value in optional.items() if value})
-        self.sampling.end_step(self.steps, splits, figures["peak_reserved_bytes"])
+        self.sampling.end_step(step, splits)
 
     def emptied_cache(self, seconds: float) -> None:
         self._step["empty_cache_calls"] = self._step.get("empty_cache_calls", 0) + 1

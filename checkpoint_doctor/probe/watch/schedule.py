@@ -1,0 +1,68 @@
+"""Which steps get the costly detail: a census of the variables, and each phase split by category."""
+
+import time
+from typing import Any
+
+from ...core.text import MIB
+
+_FIRST_STEPS = 3
+# Between censuses the run grows by at least this factor, so a million steps have a few dozen.
+_SPACING = 1.25
+# Optional censuses may take this share of the run's time, beyond a first allowance.
+_TIME_SHARE, _ALLOWANCE_SECONDS = 0.001, 0.02
+_COUNTERS = ("phases", "allocated_bytes", "peak_reserved_bytes")
+
+
+class Schedule:
+    """Samples thin out as a run goes on. On CUDA they pause while the counters show nothing new to explain."""
+
+    def __init__(self, last_step: int | None) -> None:
+        self.last_step = last_step
+        self._step = self._last_change = self._last_census = self._last_split = 0
+        self._on_cpu = True
+        self._counters: list[Any] = []
+        self._host = self._allocated = self._allocated_at_census = 0
+        self._spent, self._began = 0.0, time.perf_counter()
+
+    def note_step(self, step: dict[str, Any], on_cpu: bool, was_split: bool) -> None:
+        self._step, self._on_cpu, self._allocated = step["step"], on_cpu, step["allocated_bytes"] or 0
+        counters, host = [step[key] for key in _COUNTERS], step["host_bytes"]
+        # Without counters, nothing shows that a run is steady.
+        if on_cpu or not self._allocated or not host or counters != self._counters or host > self._host + MIB:
+            self._last_change, self._counters, self._host = self._step, counters, host or 0
+        if was_split:
+            self._last_split = self._step
+
+    def note_census(self, seconds: float) -> None:
+        self._last_census, self._spent = self._step, self._spent + seconds
+        self._allocated_at_census = max(self._allocated_at_census, self._allocated)
+
+    @property
+    def has_doubled(self) -> bool:
+        return self._step > 1 and _is_power_of(self._step, 2)
+
+    def wants_census(self, saw_growth: bool) -> bool:
+        step = self._step
+        if step in (1, self.last_step):
+            return step == self.last_step
+        # Two are needed to see a graph grow, which can leave every counter as it is.
+        if self.has_doubled and (step <= 4 or saw_growth or self._last_change > self._last_census):
+            return True
+        # Once something grows, its shape over time is worth more than the time.
+        rose = not self._on_cpu and self._allocated > self._allocated_at_census
+        allowed = _ALLOWANCE_SECONDS + _TIME_SHARE * (time.perf_counter() - self._began)
+        return step >= _SPACING * self._last_census and (saw_growth or rose or self._spent < allowed)
+
+    def splits_next_step(self, saw_growth: bool) -> bool:
+        following = self._step + 1
+        if following <= _FIRST_STEPS or following == self.last_step:
+            return True
+        if self._on_cpu:
+            return _is_power_of(following, 2) or (saw_growth and following >= _SPACING * self._last_census)
+        return _is_power_of(following, 4) and (saw_growth or self._last_change > self._last_split)
+
+
+def _is_power_of(number: int, base: int) -> bool:
+    while number > 1 and number % base == 0:
+        number //= base
+    return number == 1
