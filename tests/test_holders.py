@@ -1,4 +1,4 @@
-"""watch names what keeps a checkpoint alive, and what grows."""
+"""watch names what keeps a checkpoint alive."""
 
 import json
 
@@ -53,92 +53,6 @@ def test_every_kind_of_holder(tmp_path, device):
     assert {item["bytes"] for item in found} == {LOOP_WEIGHTS}
 
 
-GROWTH = """
-import numpy
-total, losses, outputs, numbers, arrays = 0, [], [], [], []
-bank = torch.empty(0, 256, device=device)
-for _ in range(40):
-    total += step()
-    losses.append({"loss": step()})
-    made = torch.ones(64, 256, device=device)
-    outputs.append(made)
-    bank = torch.cat([bank, made])
-    numbers.append(step().detach())
-    arrays.append(numpy.ones(50_000))
-"""
-
-
-def test_every_kind_of_growth(tmp_path, device):
-    path = script(tmp_path, GROWTH)
-    found = {
-        item["holder"]: item
-        for item in watch(path, cwd=tmp_path, env={"DEVICE": device})["findings"]
-        if item["severity"] == "warning"
-    }
-    assert {name: (item["code"], item["location"]) for name, item in found.items()} == {
-        "total": ("graph-retained", line_of(path, "total +=")),
-        "losses": ("graph-retained", line_of(path, "losses.append")),
-        "outputs": ("memory-growth", line_of(path, "made =")),
-        "bank": ("memory-growth", line_of(path, "torch.cat")),
-        "arrays": ("memory-growth", line_of(path, "arrays.append")),
-    }
-    assert found["outputs"]["bytes"] == pytest.approx(64 * 256 * 4 / 3, rel=0.1)
-    assert "Forecast: at this rate" in found["outputs"]["message"]
-
-
-def test_the_search_runs_no_code_of_a_key_or_a_container(tmp_path):
-    body = """
-    class Sample:
-        __hash__ = object.__hash__
-        def __eq__(self, other):
-            return self.number == other.number
-    class Replay(list):
-        def __iter__(self):
-            raise RuntimeError("draws from the random generator")
-    seen, replay = {}, Replay()
-    for _ in range(24):
-        step()
-        seen[Sample()] = {"output": torch.ones(9000)}
-        replay.append(Sample())
-        replay[-1].output = torch.ones(9000)
-    """
-    findings = watch(script(tmp_path, body))["findings"]
-    assert {item["holder"] for item in findings if item["code"] == "memory-growth"} == {"seen", "replay"}
-
-
-# So many objects that one search uses up the time allowed for optional ones.
-LARGE_PROGRAM = "ballast = [{'words': [number]} for number in range(50_000)]\n"
-
-
-@pytest.mark.cuda
-def test_growth_that_starts_after_a_steady_stretch(tmp_path):
-    body = "kept = []\nfor n in range(120):\n step()\n if n > 64: kept.append(torch.ones(2**18, device=device))"
-    found = finding(watch(script(tmp_path, LARGE_PROGRAM + body), env={"DEVICE": "cuda"}), "memory-growth")
-    assert found["holder"] == "kept"
-
-
-def test_a_checkpoint_released_during_a_steady_stretch(tmp_path, device):
-    body = (
-        "step(); save()\nckpt = torch.load('last.pt', map_location='cpu')\nmodel.load_state_dict(ckpt['model'])\n"
-        "for n in range(40):\n step()\n if n == 20: del ckpt"
-    )
-    path = script(tmp_path, LARGE_PROGRAM + body)
-    watch(path, options=["--output", "run.jsonl"], cwd=tmp_path, env={"DEVICE": device})
-    events = [json.loads(line) for line in (tmp_path / "run.jsonl").read_text().splitlines()]
-    assert [bool(event["bytes"]) for event in events if event["event"] == "retained"] == [True, False]
-
-
-def test_a_run_too_short_to_tell(tmp_path):
-    result = watch(script(tmp_path, "kept = []\nfor _ in range(8): step(); kept.append(torch.ones(9000))"))
-    assert (finding(result, "memory-growth")["severity"], "No problem" in result["verdict"]) == ("info", False)
-    assert "too few to tell" in finding(result, "memory-growth")["message"]
-
-
-def test_host_memory_that_is_not_tensors(tmp_path):
-    result = watch(script(tmp_path, "kept = []\nfor _ in range(60): step(); kept.append(b'x' * 2**23)"))
-    assert finding(result, "memory-growth")["bytes"] == pytest.approx(2**23, rel=0.1)
-
-
 def test_a_cast_while_loading(tmp_path):
     path = script(
         tmp_path,
@@ -168,19 +82,6 @@ def test_a_load_onto_a_device_that_the_model_is_not_on(tmp_path):
     torch.save({"0.weight": torch.ones(1024, 256, device="cuda")}, tmp_path / "last.pt")
     path = script(tmp_path, "model.load_state_dict(torch.load('last.pt'), strict=False)\nstep(); step()")
     assert finding(watch(path, cwd=tmp_path), "foreign-device")["bytes"] == 2**20
-
-
-@pytest.mark.cuda
-def test_a_cache_that_fragments(tmp_path):
-    body = """
-    for n in range(30):
-        step()
-        with torch.cuda.stream(torch.cuda.Stream()):
-            torch.empty(2**23, device=device)
-    """
-    result = watch(script(tmp_path, body), env={"DEVICE": "cuda"})
-    assert codes(result, "warning") == {"cache-growth"}
-    assert finding(result, "cache-growth")["bytes"] == pytest.approx(2**25, rel=0.1)
 
 
 def test_a_rank_that_holds_more_than_the_others(tmp_path):

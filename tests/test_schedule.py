@@ -39,3 +39,5 @@ def test_any_change_brings_a_sample(change):
 def test_rising_memory_is_followed_closely():
     censuses, _ = sampled(lambda step: {"allocated_bytes": GIB + 512 * max(0, step - 69)})
     assert censuses == [2, 4, 70, 88, 110, 128, 160, 200]
+    _, splits = sampled(lambda step: {"allocated_bytes": GIB * max(1, step - 68)})
+    assert splits == [1, 2, 3, 71, 89, 112, 140, 175]

@@ -87,6 +87,16 @@ def test_parameters_and_buffers_are_those_that_a_module_lists():
     assert found == [sorted(map(id, model.parameters())), sorted(map(id, model.buffers()))]
 
 
+def test_nodes_are_numbered_in_order():
+    class Custom(torch.autograd.Function):
+        forward = staticmethod(lambda _, tensor: tensor * 2)
+
+    first = torch.ones(1, requires_grad=True).exp()
+    second = first.exp().grad_fn
+    assert probing.oldest_node([second]) == probing.oldest_node([second, first.grad_fn]) + 1
+    assert probing.oldest_node([Custom.apply(first).grad_fn]) is None
+
+
 def test_the_parts_of_a_sparse_tensor():
     assert [storage.nbytes() for storage in storages_of(torch.ones(3).to_sparse())] == [24, 12]
 

@@ -1,5 +1,6 @@
 """Telling apart the ways in which what a variable holds can grow."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -50,12 +51,16 @@ def _follows_the_batch(series: Series, process: Process) -> bool:
     )
 
 
+def _keeps_old_nodes(series: Series) -> bool:
+    """A graph that is made anew at each step can get larger too, as when layers are unfrozen or added."""
+    oldest = [row.get("oldest_node") for row in series.rows if row.get("graph_nodes")]
+    return any(before == after for before, after in itertools.pairwise(oldest))
+
+
 def held_growth(process: Process, rank: Rank) -> Iterator[Finding]:
     for series in _series(process):
-        size, graph = (
-            trend(series.steps, series.values("bytes", "host_bytes")),
-            trend(series.steps, series.values("graph_nodes")),
-        )
+        size = trend(series.steps, series.values("bytes", "host_bytes"))
+        graph = trend(series.steps, series.values("graph_nodes")) if _keeps_old_nodes(series) else None
         is_large = size is not None and size.a_step >= LEAST_BYTES_A_STEP
         main = graph if graph and graph.shape == "rising" else size if is_large else None
         if main is None or _follows_the_batch(series, process):

@@ -10,10 +10,10 @@ from ..core.recording import Process, Recording
 from ..core.results import Rank, RunReport
 from ..core.text import counted, first_sentences, format_size, listing
 from . import resume_findings, training_findings
-from .held_growth import held_growth
+from .growth import growth
 from .ranks import summarise, training_processes
 from .trends import ENOUGH_STEPS
-from .unheld_growth import unheld_growth, varying_shapes
+from .unheld_growth import varying_shapes
 
 CHECKS: list[Callable[[Process, Rank], Iterator[Finding]]] = [
     training_findings.out_of_memory,
@@ -22,8 +22,7 @@ CHECKS: list[Callable[[Process, Rank], Iterator[Finding]]] = [
     resume_findings.foreign_device,
     resume_findings.state_cast,
     resume_findings.step_on_device,
-    held_growth,
-    unheld_growth,
+    growth,
     varying_shapes,
     training_findings.empty_cache_in_loop,
     training_findings.optimizer_temporaries,

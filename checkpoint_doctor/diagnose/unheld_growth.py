@@ -1,7 +1,7 @@
 """Memory that changes from step to step though no variable holds more."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from ..core.finding import Finding, finding
 from ..core.recording import Process
@@ -13,15 +13,18 @@ from .trends import LEAST_BYTES_A_STEP, batch_elements, steady_rise, steps_left
 _LEAST_UNHELD_BYTES = 64 * MIB
 
 
-def unheld_growth(process: Process, rank: Rank) -> Iterator[Finding]:
-    """Runs after held_growth, and reports only what no holder explains."""
+def unheld_growth(process: Process, rank: Rank, explained_bytes: int) -> Iterator[Finding]:
+    """Rises of more than `explained_bytes` over the whole run."""
     steps = process.all("step")
-    if rank.growth or not steps:
-        return
-    tensors = steady_rise(steps, "allocated_bytes") if is_on_gpu(process) else 0
-    cache = steady_rise(steps, "peak_reserved_bytes", max)
+
+    def rise(key: str, summary: Callable[..., int] = min) -> float:
+        a_step = steady_rise(steps, key, summary)
+        return a_step if a_step * rank.steps > explained_bytes else 0
+
+    tensors = rise("allocated_bytes") if is_on_gpu(process) else 0
+    cache = rise("peak_reserved_bytes", max)
     cache_matters = cache * rank.steps >= max(_LEAST_UNHELD_BYTES, (rank.peak_reserved_bytes or 0) // 10)
-    host = steady_rise(steps, "host_bytes")
+    host = rise("host_bytes")
     sizes = batch_elements(process)
     batches_grow = len(set(sizes)) > 1 and sizes == sorted(sizes)
     if tensors >= LEAST_BYTES_A_STEP * 4 and not batches_grow:

@@ -174,6 +174,12 @@ class OutputWatcher(TorchDispatchMode):
         return result
 
 
+def oldest_node(nodes: Iterable[Any]) -> int | None:
+    """Autograd numbers a thread's nodes as it makes them. Asking a custom Function's node can crash torch 2.4."""
+    custom = torch.autograd.function.BackwardCFunction
+    return min((node._sequence_nr() for node in nodes if not isinstance(node, custom)), default=None)
+
+
 def shows_unpack_hooks() -> bool:
     return hasattr(torch._C._autograd.SavedTensor, "unpack_hook")
 

@@ -13,12 +13,14 @@ from typing import Any
 import torch
 
 from ..tensors import storages_of
+from ..torch_internals import oldest_node
 from .graph import MAX_NODES, Graphs
 from .places import first_users, frames, is_users, label
 from .reach import Slot, holder_of, is_tensor, search
 from .training import Storages
 
-_SHOWN_HOLDERS = 24
+# Apart, so that a model's many buffers do not crowd out the variables.
+_SHOWN_VARIABLES, _SHOWN_BUFFERS = 24, 8
 _TRACED_FRAMES = 25
 _TRACED_STEPS_IN_A_ROW, _MOST_TRACED_STEPS = 6, 12
 
@@ -29,7 +31,7 @@ class _Holding:
     values: list[Any] = field(default_factory=list)
     storages: Storages = field(default_factory=dict)
     array_bytes: int = 0
-    graph_nodes: int = 0
+    nodes: list[Any] = field(default_factory=list)
 
 
 class Census:
@@ -63,7 +65,9 @@ class Census:
         self._trace(growing)
         self._sizes = sizes
         ranked = sorted(rows, key=lambda name: (name not in self._grew, -sizes[name][0] - 500 * sizes[name][1]))
-        fields = {"holders": {name: rows[name] for name in ranked[:_SHOWN_HOLDERS]}, "graphs_complete": is_complete}
+        shown = [name for name in ranked if not holdings[name].slot.is_buffer][:_SHOWN_VARIABLES]
+        shown += [name for name in ranked if holdings[name].slot.is_buffer][:_SHOWN_BUFFERS]
+        fields = {"holders": {name: rows[name] for name in shown}, "graphs_complete": is_complete}
         return fields, [holding.storages for holding in holdings.values()]
 
     def _holdings(self, own: set[int], everywhere: bool) -> tuple[dict[str, _Holding], bool]:
@@ -79,9 +83,8 @@ class Census:
         for name in sorted(holdings, key=lambda name: (name not in self._grew, -len(holdings[name].values))):
             holding = holdings[name]
             found = [storage for value in holding.values if is_tensor(value) for storage in storages_of(value)]
-            for node in self.graphs.nodes(holding.values, nodes):
-                holding.graph_nodes += 1
-                found += self.graphs.saved(node)
+            holding.nodes = list(self.graphs.nodes(holding.values, nodes))
+            found += [storage for node in holding.nodes for storage in self.graphs.saved(node)]
             holding.storages = {id(storage): storage for storage in found if id(storage) not in claimed}
             arrays = {
                 id(value): value.nbytes
@@ -90,7 +93,7 @@ class Census:
             }
             holding.array_bytes = sum(arrays.values())
             claimed.update(holding.storages, arrays)
-        kept = {name: item for name, item in holdings.items() if item.storages or item.array_bytes or item.graph_nodes}
+        kept = {name: item for name, item in holdings.items() if item.storages or item.array_bytes or item.nodes}
         return kept, len(nodes) < MAX_NODES
 
     def _row(self, holding: _Holding, device: torch.device | None) -> dict[str, Any]:
@@ -103,7 +106,8 @@ class Census:
             "bytes": sizes[True],
             "host_bytes": sizes[False] + holding.array_bytes,
             "count": len(holding.values),
-            "graph_nodes": holding.graph_nodes,
+            "graph_nodes": len(holding.nodes),
+            "oldest_node": oldest_node(holding.nodes),
             "capacity": container.maxlen if type(container) is deque else None,
         }
 

@@ -47,7 +47,13 @@ class Slot:
         return f"{owner}.{self.key}" if is_attribute else f"{owner}[{key}]"
 
     @property
+    def is_buffer(self) -> bool:
+        return self.parent is not None and _is_module_table(self.parent.key) and self.parent.key == "_buffers"
+
+    @property
     def description(self) -> str:
+        if self.is_buffer:
+            return f"the buffer `{self.name}`"
         if self.parent is not None:
             return f"the {'attribute' if self.kind == 'attribute' else 'container slot'} `{self.name}`"
         return f"the local `{self.name}` of {self.function}()" if self.function else f"the global `{self.name}`"

@@ -70,7 +70,9 @@ class Sampling:
         retained = phases.loads.retained(own)
         # Growth that none of the user's variables accounts for may be in a library's.
         everywhere = len(self._unheld) >= 3 and self._unheld[-1] - 2**20 > self._unheld[-2] > self._unheld[-3]
-        fields, found = self.census.take(own | retained.keys(), phases.device, everywhere)
+        # A buffer can grow as any attribute can.
+        counted_elsewhere = (own - phases.training.buffer_storages()) | retained.keys()
+        fields, found = self.census.take(counted_elsewhere, phases.device, everywhere)
         if self._on_cpu:
             for storages in found:
                 phases.ledger.add_storages(storages.values())

@@ -21,7 +21,7 @@ class Schedule:
         self._step = self._last_change = self._last_census = self._last_split = 0
         self._on_cpu = True
         self._counters: list[Any] = []
-        self._host = self._allocated = self._allocated_at_census = 0
+        self._host = self._allocated = self._allocated_at_census = self._allocated_at_split = 0
         self._spent, self._began = 0.0, time.perf_counter()
 
     def note_step(self, step: dict[str, Any], on_cpu: bool, was_split: bool) -> None:
@@ -31,7 +31,7 @@ class Schedule:
         if on_cpu or not self._allocated or not host or counters != self._counters or host > self._host + MIB:
             self._last_change, self._counters, self._host = self._step, counters, host or 0
         if was_split:
-            self._last_split = self._step
+            self._last_split, self._allocated_at_split = self._step, max(self._allocated_at_split, self._allocated)
 
     def note_census(self, seconds: float) -> None:
         self._last_census, self._spent = self._step, self._spent + seconds
@@ -59,6 +59,8 @@ class Schedule:
             return True
         if self._on_cpu:
             return _is_power_of(following, 2) or (saw_growth and following >= _SPACING * self._last_census)
+        if self._allocated > self._allocated_at_split + MIB and following >= _SPACING * self._last_split:
+            return True
         return _is_power_of(following, 4) and (saw_growth or self._last_change > self._last_split)
 
 

@@ -66,5 +66,8 @@ class Training:
             for tensor in ([value] if isinstance(value, torch.Tensor) else tensors_in(value))
         ]
 
+    def buffer_storages(self) -> set[int]:
+        return set(distinct_storages(self.tensors()[1]))
+
     def own_storages(self) -> set[int]:
         return {key for storages in self.categories().values() for key in storages}
