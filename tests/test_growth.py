@@ -156,7 +156,9 @@ def test_state_that_is_made_as_layers_are_unfrozen_is_no_leak(tmp_path, device):
         layer.requires_grad_()
         step()
     """
-    assert codes(watch(script(tmp_path, body), env={"DEVICE": device}), "warning") == set()
+    result = watch(script(tmp_path, body), env={"DEVICE": device})
+    assert codes(result, "warning") == set()
+    assert "first gradient" in finding(result, "bounded-growth")["message"]
 
 
 def test_a_bounded_buffer_does_not_hide_a_leak_elsewhere(tmp_path):

@@ -9,10 +9,7 @@ from ..core.recording import Event, Process
 from ..core.results import Rank
 from ..core.text import capitalised, format_size
 from .ranks import is_on_gpu
-from .trends import ENOUGH_STEPS, LEAST_BYTES_A_STEP, Trend, batch_elements, steps_left, trend
-
-# Growth is a warning when it would double the peak within this many steps.
-_HORIZON_STEPS = 100_000
+from .trends import ENOUGH_STEPS, HORIZON_STEPS, LEAST_BYTES_A_STEP, Trend, batch_elements, steps_left, trend
 
 
 @dataclass
@@ -142,5 +139,5 @@ def _piling_up(series: Series, size: Trend, process: Process, rank: Rank) -> Fin
         round(size.a_step),
         series.detail("made_at") or series.detail("stored_at"),
         series.detail("name"),
-        harmless=too_short or size.a_step * _HORIZON_STEPS < scale,
+        harmless=too_short or size.a_step * HORIZON_STEPS < scale,
     )

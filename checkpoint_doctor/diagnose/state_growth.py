@@ -6,11 +6,10 @@ from ..core.finding import Finding, finding
 from ..core.recording import Process
 from ..core.results import Rank
 from ..core.text import format_size
-from .trends import ENOUGH_STEPS, LEAST_BYTES_A_STEP, Trend, steps_left, trend
+from .ranks import is_on_gpu
+from .trends import ENOUGH_STEPS, HORIZON_STEPS, LEAST_BYTES_A_STEP, Trend, steps_left, trend
 
 _HOLDER = "optimizer.state"
-# A parameter gets its state with its first gradient, which may come late. That stays under this many copies.
-_MOST_COPIES_OF_THE_WEIGHTS = 4
 
 
 def state_growth(process: Process, rank: Rank) -> Iterator[Finding]:
@@ -21,32 +20,30 @@ def state_growth(process: Process, rank: Rank) -> Iterator[Finding]:
     if size is None or size.a_step < LEAST_BYTES_A_STEP:
         return
     rank.growth[_HOLDER] = list(zip(steps, sizes, strict=True))
+    counts = [split.get("parameters_with_state") for split in splits]
+    # A parameter gets its state with its first gradient, which comes late for an unfrozen layer or a rare expert.
+    gained_parameters = counts[steps.index(size.last_rise) - 1] != counts[-1]
     if "old_dirs" in states[-1]:
         yield _lbfgs_history(process, size)
-    elif size.shape == "bounded":
+    elif gained_parameters or size.shape == "bounded":
+        how = "as more parameters get their first gradient" if gained_parameters else "for a while, and then stops"
         yield finding(
             "bounded-growth",
-            f"The optimizer's state grew after the first step, to {format_size(size.most)}, and then stopped.",
-            "This is no leak. Leave room for it.",
+            f"The optimizer's state grows {how}. It reached {format_size(size.most)}.",
+            "This is no leak. Leave room for the state of every parameter that will be trained.",
             size.most,
             holder=_HOLDER,
         )
     else:
         entry = max(states[-1], key=lambda key: states[-1][key] - states[0].get(key, 0))
-        may_be_late_state = size.most <= _MOST_COPIES_OF_THE_WEIGHTS * (rank.categories.get("parameters") or 0)
         yield finding(
             "memory-growth",
             f"The optimizer's state grows by {format_size(round(size.a_step))} a step, to {format_size(size.most)} so "
-            f"far, most of all in `{entry}`."
-            + (
-                " That is expected while more parameters get their first gradient, as when layers are unfrozen."
-                if may_be_late_state
-                else steps_left(size.a_step, rank.device == "cpu", process, rank)
-            ),
-            f"Leave room for the state of every parameter. If `{entry}` keeps past steps, give it a limit.",
+            f"far, most of all in `{entry}`.{steps_left(size.a_step, not is_on_gpu(process), process, rank)}",
+            f"Limit what the optimizer keeps in `{entry}`. If it is a sparse tensor, coalesce it now and then.",
             round(size.a_step),
             holder=_HOLDER,
-            harmless=may_be_late_state or rank.steps < ENOUGH_STEPS,
+            harmless=rank.steps < ENOUGH_STEPS or size.a_step * HORIZON_STEPS < (rank.peak_allocated_bytes or 0),
         )
 
 

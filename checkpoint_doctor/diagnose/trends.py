@@ -13,6 +13,8 @@ from ..core.text import KIB
 ENOUGH_STEPS = 20
 # Slower growth is a list of scalars, kept for a log.
 LEAST_BYTES_A_STEP = KIB
+# Growth is a warning when it would double the peak within this many steps.
+HORIZON_STEPS = 100_000
 
 
 @dataclass

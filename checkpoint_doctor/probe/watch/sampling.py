@@ -94,6 +94,7 @@ class Sampling:
             splits=splits,
             peak_reserved_bytes=peak_reserved,
             state_bytes=dict(state),
+            parameters_with_state=self.phases.training.parameters_with_state(),
             counters_on_gpu=counters,
             host_free_bytes=host_free_bytes(),
             **self._gpu_facts(step),

@@ -66,6 +66,9 @@ class Training:
             for tensor in ([value] if isinstance(value, torch.Tensor) else tensors_in(value))
         ]
 
+    def parameters_with_state(self) -> int:
+        return sum(bool(entry) for optimizer in self.optimizers.values() for entry in state_entries(optimizer))
+
     def buffer_storages(self) -> set[int]:
         return set(distinct_storages(self.tensors()[1]))
 
