@@ -144,12 +144,17 @@ def main() -> None:
         setup = in_fork(lambda: write_files(folder, args.size))
         nbytes, rows = (folder / "last.pt").stat().st_size, []
         print(f"{nbytes / 1e9:.2f} GB, {setup}, {os.cpu_count()} cores", flush=True)
-        for name in PATHS:
-            if args.only not in name or ("cuda" in name and setup["device"] != "cuda"):
-                continue
-            action = functools.partial(measure, name, folder, args.size)
+        actions = {
+            name: functools.partial(measure, name, folder, args.size)
+            for name in PATHS
+            if args.only in name and ("cuda" not in name or setup["device"] == "cuda")
+        }
+        for name in actions:
             set_page_cache(folder, name, warm=True)
-            seconds, anonymous, mapped = zip(*(in_fork(action) for _ in range(args.repeats)), strict=True)
+        # In rounds, so that a slow spell of the machine does not fall on one path.
+        rounds = [{name: in_fork(action) for name, action in actions.items()} for _ in range(args.repeats)]
+        for name, action in actions.items():
+            seconds, anonymous, mapped = zip(*(results[name] for results in rounds), strict=True)
             cold = []
             for _ in range(args.cold_repeats):
                 set_page_cache(folder, name, warm=False)
@@ -159,6 +164,7 @@ def main() -> None:
                 [
                     name,
                     warm,
+                    f"{min(seconds):.3f} to {max(seconds):.3f}",
                     nbytes / warm / 1e9,
                     statistics.median(cold) if cold else None,
                     max(anonymous) // 2**20,
@@ -167,11 +173,11 @@ def main() -> None:
             )
         if setup["device"] == "cuda":
             limit = in_fork(lambda: pinned_copy(nbytes))
-            rows.append(["limit: one pinned copy", limit, nbytes / limit / 1e9, None, None, None])
+            rows.append(["limit: one pinned copy", limit, None, nbytes / limit / 1e9, None, None, None])
     print(
         tabulate(
             rows,
-            ["path", "warm s", "GB/s", "cold s", "host MiB", "mapped MiB"],
+            ["path", "warm s", "range", "GB/s", "cold s", "host MiB", "mapped MiB"],
             "github",
             floatfmt=".3f",
             missingval="-",
