@@ -9,7 +9,7 @@ from ..core.recording import Event, Process
 from ..core.results import Rank
 from ..core.text import capitalised, format_size
 from .ranks import is_on_gpu
-from .trends import ENOUGH_STEPS, HORIZON_STEPS, LEAST_BYTES_A_STEP, Trend, batch_elements, steps_left, trend
+from .trends import ENOUGH_STEPS, LEAST_BYTES_A_STEP, Trend, batch_elements, is_too_brief_or_slow, steps_left, trend
 
 
 @dataclass
@@ -123,13 +123,12 @@ def _graph_retained(series: Series, graph: Trend, size: Trend | None, process: P
 
 def _piling_up(series: Series, size: Trend, process: Process, rank: Rank) -> Finding:
     on_host = _is_on_host(series, process)
-    too_short = rank.steps < ENOUGH_STEPS
     doubt = (
         f" {rank.steps} steps are too few to tell a buffer that is filling from a leak: watch at least {ENOUGH_STEPS}."
-        if too_short
+        if rank.steps < ENOUGH_STEPS
         else f" It had not stopped by step {series.steps[-1]:,}; a buffer that fills more slowly looks the same."
     )
-    scale = (rank.host_peak_bytes if on_host and is_on_gpu(process) else rank.peak_allocated_bytes) or 0
+    peak = rank.host_peak_bytes if on_host and is_on_gpu(process) else rank.peak_allocated_bytes
     return finding(
         "memory-growth",
         f"{capitalised(series.description)} grows by {format_size(round(size.a_step))} a "
@@ -139,5 +138,5 @@ def _piling_up(series: Series, size: Trend, process: Process, rank: Rank) -> Fin
         round(size.a_step),
         series.detail("made_at") or series.detail("stored_at"),
         series.detail("name"),
-        harmless=too_short or size.a_step * HORIZON_STEPS < scale,
+        harmless=is_too_brief_or_slow(size, rank, peak),
     )

@@ -7,7 +7,7 @@ from ..core.recording import Process
 from ..core.results import Rank
 from ..core.text import format_size
 from .ranks import is_on_gpu
-from .trends import ENOUGH_STEPS, HORIZON_STEPS, LEAST_BYTES_A_STEP, Trend, steps_left, trend
+from .trends import LEAST_BYTES_A_STEP, Trend, is_too_brief_or_slow, steps_left, trend
 
 _HOLDER = "optimizer.state"
 
@@ -43,7 +43,7 @@ def state_growth(process: Process, rank: Rank) -> Iterator[Finding]:
             f"Limit what the optimizer keeps in `{entry}`. If it is a sparse tensor, coalesce it now and then.",
             round(size.a_step),
             holder=_HOLDER,
-            harmless=rank.steps < ENOUGH_STEPS or size.a_step * HORIZON_STEPS < (rank.peak_allocated_bytes or 0),
+            harmless=is_too_brief_or_slow(size, rank, rank.peak_allocated_bytes),
         )
 
 

@@ -14,7 +14,7 @@ ENOUGH_STEPS = 20
 # Slower growth is a list of scalars, kept for a log.
 LEAST_BYTES_A_STEP = KIB
 # Growth is a warning when it would double the peak within this many steps.
-HORIZON_STEPS = 100_000
+_HORIZON_STEPS = 100_000
 
 
 @dataclass
@@ -38,6 +38,11 @@ def trend(steps: list[int], values: list[int]) -> Trend | None:
     # Something that grows only now and then is flat in between, so the flat end must be longer than any such pause.
     pauses = [steps[later] - steps[earlier + 1] for earlier, later in itertools.pairwise(rises)]
     return Trend("bounded" if steps[-1] - last_rise > 2 * max(pauses) else "rising", a_step, max(values), last_rise)
+
+
+def is_too_brief_or_slow(size: Trend, rank: Rank, peak_bytes: int | None) -> bool:
+    """Such growth is shown, and not called a leak."""
+    return rank.steps < ENOUGH_STEPS or size.a_step * _HORIZON_STEPS < (peak_bytes or 0)
 
 
 def batch_elements(process: Process) -> list[int]:
