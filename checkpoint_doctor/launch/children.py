@@ -4,8 +4,9 @@ import contextlib
 import os
 import signal
 import subprocess
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import IO
 
@@ -16,6 +17,7 @@ from ..core.errors import UsageError
 _POLL_SECONDS = 0.05
 _SCAN_SECONDS = 1.0
 _GRACE_SECONDS = 3.0
+_INTERRUPTS = [item for item in signal.Signals if item.name in ("SIGINT", "SIGTERM", "SIGHUP")]
 
 
 @dataclass
@@ -43,23 +45,26 @@ def run_child(
 
     In the `foreground` it keeps the terminal: it reads standard input, and gets Ctrl-C itself and decides what to do.
     """
-    try:
-        child = subprocess.Popen(
-            command,
-            env=environment,
-            stdin=None if foreground else subprocess.DEVNULL,
-            stdout=stdout,
-            stderr=stderr,
-            start_new_session=not foreground,
-        )
-    except OSError as error:
-        raise UsageError(
-            f"Cannot run {command[0]!r}: {error.strerror}. Give the whole command, such as: python train.py"
-        ) from None
+    child = None
     # Descendants are remembered, since torchrun's workers have sessions of their own and outlive a killed parent.
     family: set[psutil.Process] = set()
     scanned, interrupts, ended_by_itself = 0.0, 0, False
     try:
+        # An interrupt between the fork and the assignment would leave a child that nothing stops.
+        with _interrupts_held():
+            try:
+                child = subprocess.Popen(
+                    command,
+                    env=environment,
+                    stdin=None if foreground else subprocess.DEVNULL,
+                    stdout=stdout,
+                    stderr=stderr,
+                    start_new_session=not foreground,
+                )
+            except OSError as error:
+                raise UsageError(
+                    f"Cannot run {command[0]!r}: {error.strerror}. Give the whole command, such as: python train.py"
+                ) from None
         while True:
             try:
                 if time.monotonic() - scanned > _SCAN_SECONDS:
@@ -78,8 +83,26 @@ def run_child(
                     child.send_signal(signal.SIGINT)
     finally:
         # What a finished script left running on purpose, such as an upload, is its own business.
-        if not (foreground and ended_by_itself):
+        if child is not None and not (foreground and ended_by_itself):
             _stop(child, family, whole_group=not foreground)
+
+
+@contextlib.contextmanager
+def _interrupts_held() -> Iterator[None]:
+    """Their handlers run on leaving. A signal mask would not do: the child would inherit it."""
+    handles_signals = threading.current_thread() is threading.main_thread()
+    handlers = {number: signal.getsignal(number) for number in _INTERRUPTS if handles_signals}
+    handlers = {number: handler for number, handler in handlers.items() if callable(handler)}
+    arrived: list[int] = []
+    try:
+        for number in handlers:
+            signal.signal(number, lambda received, _: arrived.append(received))
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        for received in arrived:
+            signal.raise_signal(received)
 
 
 def _has_terminal() -> bool:

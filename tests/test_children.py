@@ -1,0 +1,33 @@
+"""Nothing of a child outlives the call that ran it."""
+
+import os
+import signal
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from checkpoint_doctor.launch.children import run_child
+
+
+@pytest.mark.parametrize("foreground", [False, True])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+def test_an_interrupt_while_the_child_is_starting(monkeypatch, number, foreground):
+    popen, started = subprocess.Popen, []
+
+    def interrupted_start(*args, **options):
+        started.append(popen(*args, **options))
+        signal.raise_signal(number)
+        return started[0]
+
+    monkeypatch.setattr(subprocess, "Popen", interrupted_start)
+    earlier = signal.signal(number, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt):
+        run_child(["sleep", "5"], dict(os.environ), lambda: None, foreground=foreground)
+    assert signal.signal(number, earlier) is signal.default_int_handler
+    assert started[0].poll() == -signal.SIGKILL
+
+
+def test_a_child_can_be_run_from_another_thread():
+    with ThreadPoolExecutor() as pool:
+        assert pool.submit(run_child, ["true"], dict(os.environ), lambda: None).result().status == 0
