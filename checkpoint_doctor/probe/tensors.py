@@ -24,6 +24,9 @@ def storages_of(tensor: torch.Tensor) -> list[torch.UntypedStorage]:
 
 
 def tensors_in(value: object) -> Iterator[torch.Tensor]:
+    # Asked of each piece of optimizer state, where a walk would be most of the time.
+    if isinstance(value, torch.Tensor):
+        return iter([value])
     return (node for _, node in walk(value) if isinstance(node, torch.Tensor))
 
 

@@ -114,7 +114,7 @@ class Training:
             for optimizer in self.optimizers.values()
             for entry in state_entries(optimizer)
             for key, value in entry.items()
-            for tensor in ([value] if isinstance(value, torch.Tensor) else tensors_in(value))
+            for tensor in tensors_in(value)
         ]
 
     def parameters_with_state(self) -> int:

@@ -53,6 +53,15 @@ class _Holding:
     optimizer_states: set[int] = field(default_factory=set)
 
 
+class _Way(NamedTuple):
+    """The containers from a variable down to a tensor."""
+
+    slots: tuple[Slot, ...] = ()
+    # The innermost that is no child of another.
+    module: Slot | None = None
+    optimizer_states: tuple[Slot, ...] = ()
+
+
 class _Found:
     """What one search of the script's variables led to."""
 
@@ -63,44 +72,51 @@ class _Found:
         self._modules_with_holder: set[int] = set()
         self.holdings: dict[str, _Holding] = {}
         self._loaded = {key: file for file in files for key in file.alive(set())}
+        # By each container's slot's id. Thousands of tensors share the way to theirs, and the script waits for this.
+        self._ways: dict[int, _Way] = {}
+        self._holding_of: dict[int, tuple[Slot, _Holding]] = {}
         for slot in search(is_tensor):
             self._add(slot)
 
     def _add(self, slot: Slot) -> None:
-        path = _path_to(slot)
-        module = None
-        for step in path:
-            # One that a module keeps in any other way than as its child, such as in a dict, is no part of it.
-            if issubclass(type(step.value), torch.nn.Module) and (module is None or _table_of(step) != "_modules"):
-                module = step
-                self.modules.setdefault(id(module.value), module)
-            if issubclass(type(step.value), torch.optim.Optimizer):
-                self.optimizers.setdefault(id(step.value), step)
-        owner = module if _table_of(slot) in ("_parameters", "_buffers") else None
-        holder = self._loaded_container(path) or owner or holder_of(slot)
-        holding = self.holdings.setdefault(holder.description, _Holding(holder))
+        way = self._way_to(slot.parent)
+        owner = way.module if _table_of(slot) in ("_parameters", "_buffers") else None
+        holder = self._loaded_container(way, slot) or owner or holder_of(slot)
+        if id(holder) not in self._holding_of:
+            self._holding_of[id(holder)] = holder, self.holdings.setdefault(holder.description, _Holding(holder))
+        _, holding = self._holding_of[id(holder)]
         holding.tensors.append(slot.value)
         if owner is not None and id(owner.value) not in self._modules_with_holder:
             # A search does not reach the bottom of a deep model.
             self._modules_with_holder.add(id(owner.value))
             holding.tensors += itertools.chain(*parameters_and_buffers([owner.value]))
-        holding.optimizer_states.update(
-            id(step.value) for step in path[holder.depth :] if type(step.value) is dict and "param_groups" in step.value
-        )
+        for state in way.optimizer_states:
+            if state.depth >= holder.depth:
+                holding.optimizer_states.add(id(state.value))
 
-    def _loaded_container(self, path: list[Slot]) -> Slot | None:
-        """The outermost object on the path that came from the same file as the tensor at its end."""
+    def _way_to(self, slot: Slot | None) -> _Way:
+        """Notes the modules and optimizers that it passes."""
+        if slot is None:
+            return _Way()
+        if id(slot) not in self._ways:
+            slots, module, states = self._way_to(slot.parent)
+            # One that a module keeps in any other way than as its child, such as in a dict, is no part of it.
+            if issubclass(type(slot.value), torch.nn.Module) and (module is None or _table_of(slot) != "_modules"):
+                module = slot
+                self.modules.setdefault(id(slot.value), slot)
+            if issubclass(type(slot.value), torch.optim.Optimizer):
+                self.optimizers.setdefault(id(slot.value), slot)
+            if type(slot.value) is dict and "param_groups" in slot.value:
+                states = (*states, slot)
+            self._ways[id(slot)] = _Way((*slots, slot), module, states)
+        return self._ways[id(slot)]
+
+    def _loaded_container(self, way: _Way, slot: Slot) -> Slot | None:
+        """The outermost object on the way that came from the same file as the tensor at its end."""
         if not self._loaded:
             return None
-        files = [self._loaded[key] for key in distinct_storages([path[-1].value]) if key in self._loaded]
-        return next((step for step in path[:-1] for file in files if file.gave(step.value)), None)
-
-
-def _path_to(slot: Slot) -> list[Slot]:
-    path = [slot]
-    while path[-1].parent is not None:
-        path.append(path[-1].parent)
-    return path[::-1]
+        files = [self._loaded[key] for key in distinct_storages([slot.value]) if key in self._loaded]
+        return next((step for step in way.slots for file in files if file.gave(step.value)), None)
 
 
 def _table_of(slot: Slot) -> str | None:
