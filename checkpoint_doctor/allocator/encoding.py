@@ -30,7 +30,10 @@ def encode(trace: Trace) -> str:
     rows: dict[Event, int] = {}
     order = [rows.setdefault(event, len(rows)) for event in trace.events]
     lines: dict[str | None, int] = {}
-    table = b"".join(_ROW.pack(*event[:4], lines.setdefault(event.line, len(lines))) for event in rows)
+    table = b"".join(
+        _ROW.pack(kind, address, nbytes, stream, lines.setdefault(line, len(lines)))
+        for kind, address, nbytes, stream, line in rows
+    )
     facts = {
         "settings": astuple(trace.settings),
         "lines": list(lines),
@@ -43,7 +46,9 @@ def encode(trace: Trace) -> str:
     }
     header = json.dumps(facts).encode()
     sizes = _SIZES.pack(_VERSION, len(header), len(rows), len(order))
-    text = base64.b64encode(zlib.compress(sizes + header + table + struct.pack(f"<{len(order)}I", *order))).decode()
+    raw = sizes + header + table + struct.pack(f"<{len(order)}I", *order)
+    # The fastest level, since a watched script waits for this.
+    text = base64.b64encode(zlib.compress(raw, 1)).decode()
     if len(text) > MAX_TEXT_BYTES or len(header) > _MAX_HEADER_BYTES or len(order) > MAX_EVENTS:
         raise UnreadableError(f"The allocator trace of {len(order):,} events is too large to keep. Record fewer steps.")
     return text

@@ -1,12 +1,10 @@
 """Builds a trace from the plain data of `torch.cuda.memory._snapshot()`, or from the file that holds it."""
 
-import functools
 import itertools
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from typing import cast
 
 from ..core.errors import CheckpointError, DamagedError, UnreadableError, UsageError
 from ..core.text import format_size
@@ -142,23 +140,24 @@ def _build(
     entries, segments = _of_device(snapshot.get("device_traces") or [], all_segments, device)
     lines = _Lines(locate)
     events = _events(entries, lines)
-    if len(segments) + sum(event.kind > WAIT for event in events) > _MAX_SEGMENT_EVENTS:
+    segment_events = [event for event in events if event.kind > WAIT]
+    if len(segments) + len(segment_events) > _MAX_SEGMENT_EVENTS:
         raise limits.past_limit("segment events", _MAX_SEGMENT_EVENTS)
-    inherited = _inherited_segments(events, segments) + _inherited_blocks(events, segments, lines)
+    inherited = _inherited_segments(segment_events, segments) + _inherited_blocks(events, segments, lines)
     events = inherited + events
     if len(events) > MAX_EVENTS:
         raise limits.past_limit("events", MAX_EVENTS)
 
-    expandable = any(event.kind == SEGMENT_MAP for event in events)
+    expandable = any(event.kind == SEGMENT_MAP for event in inherited + segment_events)
     reported = snapshot.get("allocator_settings")
     settings, obstacle = read_settings(reported if isinstance(reported, dict) else {}, expandable)
     if not entries:
         obstacle = obstacle or "it has no events. Call torch.cuda.memory._record_memory_history() at the start"
     elif _has_wrapped(len(entries), max_entries, bool(inherited)):
         obstacle = f"its history is cut: only the last {len(entries):,} events were kept. Raise max_entries"
-    elif _uses_private_pool([*segments, *entries]):
+    elif _uses_private_pool(segments, entries):
         obstacle = "it used CUDA graphs or a MemPool, whose private pools the model does not follow"
-    elif settings.expandable and any(event.kind == SEGMENT_ALLOC for event in events[len(inherited) :]):
+    elif settings.expandable and any(event.kind == SEGMENT_ALLOC for event in segment_events):
         obstacle = "it has both expandable and ordinary segments, so the setting changed while it ran"
     return Trace(events, settings, (), len(inherited), bool(segments), limit_bytes, None, obstacle)
 
@@ -194,7 +193,7 @@ def _of_device(histories: object, segments: list[Record], device: int | None) ->
 
 
 def _records(value: object, what: str) -> list[Record]:
-    if not isinstance(value, list) or not all(isinstance(item, dict) for item in value):
+    if not isinstance(value, list) or not all(map(isinstance, value, itertools.repeat(dict))):
         raise DamagedError(f"its {what} are not a list of dicts")
     return value
 
@@ -206,17 +205,9 @@ def _number(record: Record, key: str, default: int | None = None, below: int = 2
     return value
 
 
-def _numbers(values: list[object], key: str, below: int = 2**64) -> list[int]:
-    """As `_number`, for a whole history at once."""
-    numbers = cast(list[int], values)
-    if not set(map(type, values)) <= {int} or min(numbers, default=0) < 0 or max(numbers, default=0) >= below:
-        raise DamagedError(f"an entry has no valid {key!r}")
-    return numbers
-
-
-def _uses_private_pool(records: Iterable[Record]) -> bool:
-    pools = (record.get("segment_pool_id") or record.get("pool_id") for record in records)
-    return any(isinstance(pool, tuple | list) and any(pool[:2]) for pool in pools if pool)
+def _uses_private_pool(segments: list[Record], entries: list[Record]) -> bool:
+    pools = [segment.get("segment_pool_id") for segment in segments] + [entry.get("pool_id") for entry in entries]
+    return any(isinstance(pool, tuple | list) and any(pool[:2]) for pool in pools if pool and pool != (0, 0))
 
 
 class _Lines:
@@ -240,25 +231,33 @@ class _Lines:
 
 
 def _events(entries: list[Record], lines: _Lines) -> list[Event]:
-    """It goes a field at a time, which is several times faster: a watched script waits for this."""
-    actions = [entry.get("action") for entry in entries]
-    if not set(map(type, actions)) <= {str}:
-        raise DamagedError("an entry has no valid 'action'")
-    known = [(_KINDS[action], entry) for action, entry in zip(actions, entries, strict=True) if action in _KINDS]
-    addresses = [entry.get("device_free", 0) if kind == OUT_OF_MEMORY else entry.get("addr") for kind, entry in known]
-    rows = zip(
-        [kind for kind, _ in known],
-        _numbers(addresses, "addr"),
-        _numbers([entry.get("size") for _, entry in known], "size", MAX_BYTES),
-        _numbers([entry.get("stream", 0) for _, entry in known], "stream"),
-        [lines.of(entry) if kind in (ALLOC, OUT_OF_MEMORY) else None for kind, entry in known],
-        strict=True,
-    )
-    # A block that is freed at once did not wait.
-    pairs = itertools.pairwise(itertools.chain(rows, [None]))
-    kept = (row for row, after in pairs if row and not (row[0] == WAIT and after and after[:2] == (FREE, row[1])))
+    """It visits each entry once, and calls as little as it can: a watched script waits for this."""
+    events: list[Event] = []
     # Training repeats itself, so most events can share one object.
-    return list(map(functools.cache(Event._make), kept))
+    shared: dict[tuple[object, ...], Event] = {}
+    waiting: tuple[int, int, int] | None = None
+    for entry in entries:
+        action = entry.get("action")
+        if type(action) is not str:
+            raise DamagedError("an entry has no valid 'action'")
+        if (kind := _KINDS.get(action)) is None:
+            continue
+        address = entry.get("device_free", 0) if kind == OUT_OF_MEMORY else entry.get("addr")
+        nbytes, stream = entry.get("size"), entry.get("stream", 0)
+        if type(address) is not int or not 0 <= address < 2**64:
+            raise DamagedError("an entry has no valid 'addr'")
+        if type(nbytes) is not int or not 0 <= nbytes < MAX_BYTES:
+            raise DamagedError("an entry has no valid 'size'")
+        if type(stream) is not int or not 0 <= stream < 2**64:
+            raise DamagedError("an entry has no valid 'stream'")
+        # A block that is freed at once did not wait.
+        if waiting and (kind != FREE or address != waiting[0]):
+            events.append(Event(WAIT, *waiting))
+        waiting = (address, nbytes, stream) if kind == WAIT else None
+        if not waiting:
+            row = kind, address, nbytes, stream, lines.of(entry) if kind in (ALLOC, OUT_OF_MEMORY) else None
+            events.append(shared.get(row) or shared.setdefault(row, tuple.__new__(Event, row)))
+    return [*events, Event(WAIT, *waiting)] if waiting else events
 
 
 def _inherited_segments(events: list[Event], segments: list[Record]) -> list[Event]:

@@ -116,6 +116,11 @@ def is_tensor(value: object) -> TypeGuard[torch.Tensor]:
     return issubclass(type(value), torch.Tensor)
 
 
+def _is_bare_tensor(value: object) -> bool:
+    """Most of what a search meets is a tensor with no attributes."""
+    return (type(value) is torch.Tensor or type(value) is torch.nn.Parameter) and not vars(value)
+
+
 def _locals_of(frame: types.FrameType) -> dict[str, object]:
     snapshot = frame.f_locals
     variables = dict(snapshot)
@@ -219,7 +224,8 @@ class Search:
                     if is_wanted:
                         yield slot
                     fruitless = 0 if is_wanted or not number or is_tensor(slot.value) else fruitless + 1
-                    if (not is_wanted or is_tensor(slot.value)) and id(slot.value) not in seen:
+                    is_leaf = _is_bare_tensor(slot.value) or (is_wanted and not is_tensor(slot.value))
+                    if not is_leaf and id(slot.value) not in seen:
                         seen[id(slot.value)] = slot.value
                         children = self._children(slot)
                         for child in children:

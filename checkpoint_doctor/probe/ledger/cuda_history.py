@@ -37,6 +37,7 @@ class Mark:
 @dataclass(slots=True)
 class _Allocation:
     record: Record
+    nbytes: int
     phase: str
     outer_lines: Sequence[Line]
     made_at: int
@@ -109,7 +110,7 @@ def blocks_at_peaks(records: Sequence[Record], marks: Sequence[Mark]) -> dict[st
             origins[stack] = origin_of([*lines, *allocation.outer_lines])
         lasts = allocation.freed_at is None
         label = allocation.label or passing_label(allocation.phase, lasts)
-        return Block(in_cuda_blocks(allocation.record["size"]), label, origins[stack], lasts)
+        return Block(allocation.nbytes, label, origins[stack], lasts)
 
     return {
         span: [block(item) for item in allocations if item.made_at < at and (item.freed_at or at) >= at]
@@ -121,33 +122,28 @@ def _play(records: Sequence[Record], marks: Sequence[Mark]) -> tuple[list[_Alloc
     """Every allocation with its last label, and for each span the number of records before its peak."""
     allocations: list[_Allocation] = []
     alive: dict[int, _Allocation] = {}
-    waiting = list(reversed(marks))
-    phase, span, total = STARTUP, STARTUP, 0
+    phase, span, total, position = STARTUP, STARTUP, 0, 0
     outer_lines: Sequence[Line] = ()
+    # Bytes, then position: of equal peaks the last counts, so that two runs are compared in their steady state.
     peaks = {STARTUP: (0, 0)}
-    for position in range(len(records) + 1):
-        while waiting and waiting[-1].position <= position:
-            mark = waiting.pop()
-            if mark.phase:
-                phase, outer_lines = mark.phase, mark.outer_lines
-                span = span_of(phase, mark.is_first_step)
-            _raise_peak(peaks, span, total, position)
-            for address in mark.labels.keys() & alive.keys():
-                alive[address].label = mark.labels[address]
-        if position == len(records):
-            break
-        record = records[position]
-        if record["action"] == _ALLOCATED:
-            allocations.append(_Allocation(record, phase, outer_lines, position))
-            alive[record["addr"]] = allocations[-1]
-            total += in_cuda_blocks(record["size"])
-            _raise_peak(peaks, span, total, position + 1)
-        elif freed := alive.pop(record["addr"], None):
-            freed.freed_at = position
-            total -= in_cuda_blocks(freed.record["size"])
+    for mark in [*marks, Mark(len(records))]:
+        for record in records[position : mark.position]:
+            if record["action"] == _ALLOCATED:
+                allocation = _Allocation(record, in_cuda_blocks(record["size"]), phase, outer_lines, position)
+                allocations.append(allocation)
+                alive[record["addr"]] = allocation
+                total += allocation.nbytes
+                if total >= peaks[span][0]:
+                    peaks[span] = total, position + 1
+            elif freed := alive.pop(record["addr"], None):
+                freed.freed_at = position
+                total -= freed.nbytes
+            position += 1
+        if mark.phase:
+            phase, outer_lines = mark.phase, mark.outer_lines
+            span = span_of(phase, mark.is_first_step)
+        if mark.phase or mark.labels:
+            peaks[span] = max(peaks.get(span, (0, 0)), (total, position))
+        for address in mark.labels.keys() & alive.keys():
+            alive[address].label = mark.labels[address]
     return allocations, {span: position for span, (_, position) in peaks.items()}
-
-
-def _raise_peak(peaks: dict[str, tuple[int, int]], span: str, total: int, position: int) -> None:
-    """Of equal peaks the last counts, so that two runs are compared in their steady state."""
-    peaks[span] = max(peaks.get(span, (0, 0)), (total, position))

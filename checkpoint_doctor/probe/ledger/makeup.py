@@ -65,7 +65,9 @@ def state_items(optimizer: torch.optim.Optimizer) -> list[tuple[object, object]]
 
 
 def state_storages(optimizer: torch.optim.Optimizer) -> Storages:
-    return distinct_storages(tensors_in([entry for _, entry in state_items(optimizer)]))
+    # Taken apart here, since walking them would be several times slower.
+    parts = [entry.values() if type(entry) is dict else [entry] for _, entry in state_items(optimizer)]
+    return distinct_storages(tensor for values in parts for value in values for tensor in tensors_in(value))
 
 
 def _bytes_of(tensors: Iterable[torch.Tensor]) -> int:

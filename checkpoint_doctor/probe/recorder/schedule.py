@@ -44,7 +44,8 @@ class Schedule:
         self._host = self._allocated = self._allocated_at_census = self._allocated_at_split = 0
         self._tensors, self._host_level = _Level(MIB, 0.005), _Level(32 * MIB, 0.02)
         self._rose_unmeasured = False
-        self._spent, self._began = 0.0, time.perf_counter()
+        self._spent = self._census_seconds = 0.0
+        self._began = time.perf_counter()
 
     def note_step(self, step: Step, on_cpu: bool, was_split: bool) -> None:
         self._step, self._on_cpu, self._allocated = step.step, on_cpu, step.allocated_bytes or 0
@@ -58,7 +59,7 @@ class Schedule:
             self._last_split, self._allocated_at_split = self._step, max(self._allocated_at_split, self._allocated)
 
     def note_census(self, seconds: float) -> None:
-        self._last_census, self._spent = self._step, self._spent + seconds
+        self._last_census, self._census_seconds, self._spent = self._step, seconds, self._spent + seconds
         self._allocated_at_census = max(self._allocated_at_census, self._allocated)
         self._tensors.note_sample()
         self._host_level.note_sample()
@@ -86,7 +87,8 @@ class Schedule:
         # Once something grows, its shape over time is worth more than the time.
         rose = not self._on_cpu and self._allocated > self._allocated_at_census
         allowed = _ALLOWANCE_SECONDS + _TIME_SHARE * (time.perf_counter() - self._began)
-        return step >= _SPACING * self._last_census and (saw_growth or rose or self._spent < allowed)
+        is_affordable = self._spent + self._census_seconds < allowed
+        return step >= _SPACING * self._last_census and (saw_growth or rose or is_affordable)
 
     def splits_next_step(self, saw_growth: bool) -> bool:
         following = self._step + 1
