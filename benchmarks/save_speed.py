@@ -1,6 +1,6 @@
 """Times a save of model and optimizer by save_checkpoint and by its peers, and measures the memory that it takes.
 
-    python benchmarks/save_speed.py [--size small|medium|full] [--repeats 3] [--folder DIR]
+    python benchmarks/save_speed.py [--size small|medium|full] [--repeats 3] [--writes 8] [--folder DIR]
     python benchmarks/save_speed.py --large-gb 42.5
 
 "Stall" is how long training stops. "On disk" is the time until the checkpoint is written and synced. The paths that
@@ -143,7 +143,7 @@ def step_seconds(work: Workload, goes_on: Callable[[int], bool]) -> list[float]:
     return seconds
 
 
-def report_slowdown(work: Workload, folder: Path, repeats: int) -> None:
+def report_slowdown(work: Workload, folder: Path, writes: int) -> None:
     """A Checkpointer's write also looks for NaN. Steps alone are timed before and after each write."""
     step_seconds(work, lambda count: count < 3)
     with Checkpointer(folder, work.model, work.optimizer) as checkpoints:
@@ -153,7 +153,7 @@ def report_slowdown(work: Workload, folder: Path, repeats: int) -> None:
         }
         for name, start in starts.items():
             alone, beside = step_seconds(work, lambda count: count < _STEPS_ALONE), []
-            for _ in range(repeats):
+            for _ in range(writes):
                 empty(folder)
                 future = start()
                 beside += step_seconds(work, lambda count: count < _MOST_STEPS and not any(folder.glob("*.pt")))
@@ -168,14 +168,14 @@ def report_slowdown(work: Workload, folder: Path, repeats: int) -> None:
             )
 
 
-def compare(folder: Path, size: str, repeats: int, only: str) -> None:
+def compare(folder: Path, size: str, repeats: int, writes: int, only: str) -> None:
     work = gpt(DEVICE, None, size)
     train_step(work)
     nbytes = sum(tensor.nbytes for tensor in tensors_of(work).values())
     print(f"{nbytes / 1e9:.2f} GB, {environment(DEVICE)}, {os.cpu_count()} cores", flush=True)
     if ON_GPU:
         print(f"The limit for a stall, one pinned copy: {pinned_copy_seconds(nbytes):.3f} s", flush=True)
-    report_slowdown(work, folder, repeats)
+    report_slowdown(work, folder, writes)
     saves = {name: save for name, save in paths(work, folder).items() if only in name}
     if not ON_GPU:
         # It pins memory, which needs a GPU.
@@ -228,6 +228,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--size", default="full", choices=["small", "medium", "full"])
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--writes", type=int, default=8, help="how many background writes to time steps beside")
     parser.add_argument("--only", default="", help="time only the paths whose name contains this")
     parser.add_argument("--folder", help="where to write; by default the system's temporary folder")
     parser.add_argument("--large-gb", type=float)
@@ -239,7 +240,7 @@ def main() -> None:
         if args.large_gb:
             save_large(Path(scratch), args.large_gb)
         else:
-            compare(Path(scratch), args.size, args.repeats, args.only)
+            compare(Path(scratch), args.size, args.repeats, args.writes, args.only)
 
 
 if __name__ == "__main__":

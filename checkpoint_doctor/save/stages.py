@@ -25,8 +25,8 @@ from .contents import assemble
 from .destination import Place, choose_destination, place_of
 from .stillness import Stillness
 
-# Each one competes with training for a core, and more would not make the disk faster.
-_BACKGROUND_THREADS = 4
+# Each one competes with training for a core and for the GIL. More hardly make the disk faster.
+_BACKGROUND_THREADS = 2
 
 
 @dataclass

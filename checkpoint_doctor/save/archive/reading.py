@@ -29,8 +29,8 @@ class Run:
 
 def run_of(tensor: torch.Tensor) -> Run:
     """From a strided tensor's first byte to its last, with any gaps."""
-    width, span = tensor.element_size(), 0
-    if tensor.numel():
+    width, span = tensor.element_size(), tensor.numel()
+    if span and not tensor.is_contiguous():
         span = 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
     return Run(tensor.untyped_storage(), int(tensor.storage_offset()) * width, span * width)
 
