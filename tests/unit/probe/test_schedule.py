@@ -8,14 +8,14 @@ from checkpoint_doctor.probe.recorder.schedule import Schedule
 GIB = 2**30
 
 
-def sampled(figures, on_cpu=False, last_step=None):
-    """Of 200 steps, those with a census and those with a split. Each census uses up the optional time."""
+def sampled(figures, on_cpu=False, last_step=None, seconds=1e6):
+    """Of 200 steps, those with a census and those with a split. By default a census uses up the optional time."""
     schedule, censuses, splits = Schedule(last_step), [], [1]
     for step in range(1, 201):
         steady = {"step": step, "phases": {}, "allocated_bytes": GIB, "peak_reserved_bytes": GIB, "host_bytes": GIB}
         schedule.note_step(a_step(**steady | figures(step)), on_cpu, step in splits)
         if schedule.wants_census(saw_growth=False):
-            schedule.note_census(seconds=1e6)
+            schedule.note_census(seconds)
             censuses.append(step)
         if schedule.splits_next_step(saw_growth=False):
             splits.append(step + 1)
@@ -24,6 +24,11 @@ def sampled(figures, on_cpu=False, last_step=None):
 
 def test_a_steady_run_on_cuda_is_left_alone_until_its_last_step():
     assert sampled(lambda _: {}, last_step=200) == ([2, 4, 200], [1, 2, 3, 200])
+
+
+def test_an_optional_census_is_taken_only_if_it_fits_in_the_time_left():
+    assert sampled(lambda _: {}, seconds=0.015)[0] == [2, 4]
+    assert sampled(lambda _: {}, seconds=0.0045)[0] == [2, 3, 4, 5]
 
 
 def test_the_cpu_has_no_counters_to_show_that_it_is_steady():
