@@ -49,6 +49,7 @@ def _backward(probe: Probe, original: Function) -> Function:
         if probe.busy:
             return original(tensors, *args, **kwargs)
         handles = probe.call(probe.session.backward, tensors)
+        loss = probe.call(probe.session.pending_loss, tensors) if probe.session.records_losses else None
         # The backward pass of compiled code is compiled when it first runs.
         resume = OPERATORS.pause() if OPERATORS.ran_compiled else None
         probe.busy = True
@@ -63,8 +64,8 @@ def _backward(probe: Probe, original: Function) -> Function:
                 resume()
             for handle in handles or ():
                 handle.remove()
-        if probe.session.records_losses:
-            probe.call(probe.session.note_loss, tensors)
+        if loss is not None:
+            probe.call(probe.session.note_loss, loss)
         return result
 
     return backward

@@ -10,7 +10,6 @@ from torch.utils.hooks import RemovableHandle
 
 from ...core.text import first_sentences
 from ...live.places import here, rank_of_process
-from ...live.torch_internals import local_part
 from ...recording.events import (
     Evaluation,
     Event,
@@ -40,6 +39,7 @@ from ..tensors import tensors_in
 from ..torch_internals import AllocatorStats
 from . import ending, settings
 from .load_events import LoadRecorder
+from .losses import PendingLoss
 from .observer import Observer
 from .phases import BACKWARD, EVALUATION, FORWARD, OPTIMIZER, STARTUP, Phases
 from .sampling import Sampling
@@ -192,11 +192,12 @@ class Session:
     def records_losses(self) -> bool:
         return self.steps < _STEPS_WITH_LOSSES or self._fingerprints
 
-    def note_loss(self, tensors: object) -> None:
-        """This waits for the device, so it comes after the backward pass has been queued."""
+    def pending_loss(self, tensors: object) -> PendingLoss | None:
         loss = next(tensors_in(tensors), None)
-        if loss is not None and loss.numel() == 1 and not loss.is_complex():
-            self._notes.loss = (self._notes.loss or 0) + local_part(loss).item()
+        return PendingLoss(loss) if loss is not None and loss.numel() == 1 and not loss.is_complex() else None
+
+    def note_loss(self, loss: PendingLoss) -> None:
+        self._notes.loss = (self._notes.loss or 0) + loss.read()
 
     def before_step(self, optimizer: torch.optim.Optimizer) -> None:
         self.training.add_stepping(optimizer)
