@@ -37,6 +37,12 @@ def test_every_kind_of_growth(tmp_path, device):
     assert "Forecast: at this rate" in found["outputs"]["message"]
 
 
+def test_the_line_is_found_in_a_script_that_collects_at_every_step(tmp_path):
+    body = "import gc\nkept = []\nfor _ in range(10):\n    made = torch.ones(64, 256)\n    kept.append(made)\n"
+    path = script(tmp_path, body + "    gc.collect(1)\n    step()\n")
+    assert finding(report_of(path, cwd=tmp_path), "memory-growth")["location"] == line_of(path, "made =")
+
+
 def test_the_search_runs_no_code_of_a_key_or_a_container(tmp_path):
     body = """
     class Sample:

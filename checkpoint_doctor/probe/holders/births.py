@@ -23,10 +23,16 @@ _MOST_TRACES = 2_000
 Kind = type | types.CodeType
 
 
-def newest_objects() -> list[object]:
+def newest_objects(with_oldest_generation: bool = True) -> list[object]:
     """Oldest first. The youngest are listed first of all, or the result would hold itself and outlive its use."""
     young = gc.get_objects(0)[-_NEWEST_OBJECTS:]
-    return gc.get_objects(2)[-_NEWEST_OBJECTS:] + gc.get_objects(1)[-_NEWEST_OBJECTS:] + young
+    old = gc.get_objects(2)[-_NEWEST_OBJECTS:] if with_oldest_generation else []
+    return old + gc.get_objects(1)[-_NEWEST_OBJECTS:] + young
+
+
+def promotions() -> int:
+    """How many collections have moved objects into the oldest generation."""
+    return sum(generation["collections"] for generation in gc.get_stats()[1:])
 
 
 def kind_of(item: object) -> Kind:
@@ -46,9 +52,10 @@ def start_tracing() -> bool:
 class Births:
     """Making one stops the tracing. It goes by ids, so it is good only until the script runs on."""
 
-    def __init__(self, kind: Kind | None) -> None:
-        """Beside tensors and arrays, it looks up the objects of this kind."""
-        newest = newest_objects()
+    def __init__(self, kind: Kind | None, promotions_before: int) -> None:
+        """Beside tensors and arrays, it looks up the objects of this kind. The count is from before the step."""
+        # Listing the oldest generation walks the whole heap, and a step's objects seldom get there.
+        newest = newest_objects(with_oldest_generation=promotions() != promotions_before)
         tensors = [item for item in newest if is_tensor(item)][-_MOST_TRACES:]
         others = [item for item in newest if kind_of(item) is kind][-_MOST_TRACES:] if kind else []
         self._tensors = {id(tensor): _traceback_of(tensor) for tensor in tensors}

@@ -14,7 +14,7 @@ from ...recording.peaks import Garbage
 from ..cpu_meter.storages import StorageCounter
 from ..tensors import storages_of
 from ..torch_internals import oldest_node
-from .births import Births, Kind, start_tracing
+from .births import Births, Kind, promotions, start_tracing
 from .garbage import find_garbage
 from .graph import MAX_NODES, Graphs
 from .lines import allocated_at, stored_at
@@ -134,7 +134,7 @@ class CensusTaker:
         self._growing: set[str] = set()
         self._grew: set[str] = set()
         self._traced: set[str] = set()
-        self._traced_steps = 0
+        self._traced_steps = self._promotions = 0
         # While true, Python records where objects are made, and the next step must be counted.
         self.tracing = False
         self._wants_tracing = False
@@ -154,7 +154,7 @@ class CensusTaker:
         self, step: int, own: set[int], device: torch.device | None, everywhere: bool, in_loops: bool
     ) -> tuple[Census, Storages]:
         """The event, and every storage found. Call `end` afterwards."""
-        births = self._births = Births(self._garbage_kind) if self.tracing else None
+        births = self._births = Births(self._garbage_kind, self._promotions) if self.tracing else None
         # What several hold goes to the one that has been growing, and not to the variable of the current step.
         found = find_holdings(self.graphs, own, everywhere, in_loops, first=self._grew)
         holdings = found.held
@@ -223,6 +223,7 @@ class CensusTaker:
     def trace_next_step(self) -> None:
         """Call it last of all at the end of a step, so that the probe's own work is not traced."""
         if self._wants_tracing:
+            self._promotions = promotions()
             self.tracing, self._wants_tracing = start_tracing(), False
 
 

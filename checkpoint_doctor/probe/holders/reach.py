@@ -34,8 +34,8 @@ _LONG, _TRIED_ITEMS, _TRIED_OBJECTS = 1_000, 64, 2_000
 _MAX_DEPTH = 12
 # Iterators that can pile up what passes through them.
 _HOARDERS = frozenset({itertools.cycle, type(itertools.tee(())[0]), types.GeneratorType})
-# Listing a larger heap takes too long.
-_MOST_LISTED_BLOCKS = 6_000_000
+# Listing this many takes up to 0.2 s, and cannot be cut short. Torch and a trainer's libraries have under 2 million.
+_MOST_LISTED_BLOCKS = 3_000_000
 _UNNAMED = "unnamed"
 _TORCH = os.path.join(os.path.dirname(torch.__file__), "")
 _MAIN = ("__main__", "__mp_main__")
@@ -210,13 +210,15 @@ class Search:
         with collector_paused():
             first = deque(slot for slot in roots(self._everywhere) if type(slot.value) not in SCALARS)
             queues = [first, *(deque[Slot]() for _ in _CROWDS)]
-            if self._in_loops:
-                # They wait, so that one that a variable leads to goes by that name.
-                queues[1].extend(_iterators())
             # A launcher's frames hold the script's globals, which are roots already.
             seen: dict[int, object] = {id(table): table for _, table in _modules(users=True)}
             work = 0
             for number, queue in enumerate(queues):
+                # They wait, so that one that a variable leads to goes by that name. Listing them is slow, too.
+                if number == 1 and self._in_loops:
+                    time_left = deadline - time.thread_time()
+                    queue.extendleft(reversed(list(_iterators())))
+                    deadline = PAUSE.deadline(time_left)
                 fruitless = 0
                 while queue and fruitless < _MOST_FRUITLESS:
                     slot = queue.popleft()

@@ -1,5 +1,6 @@
 """Finds what was alive at each peak on the CPU, from the meter's allocations."""
 
+import functools
 import sys
 
 import torch
@@ -46,6 +47,8 @@ class CpuHistory:
         self._note_peak()
         origins: dict[object, Origin] = {}
 
+        # What lasts is in every span.
+        @functools.cache
         def block(allocation: Allocation) -> Block:
             stack = tuple((id(code), offset) for code, offset in allocation.raw_stack)
             if stack not in origins:

@@ -105,6 +105,17 @@ def test_when_time_runs_out_the_small_holders_have_been_found(variables, clock):
     assert not is_complete
 
 
+def test_a_slow_listing_of_the_heap_hides_no_holder(variables, clock, monkeypatch):
+    def slow_listing():
+        clock.thread_time = lambda: 0.3
+        return []
+
+    monkeypatch.setattr(reach, "_iterators", slow_listing)
+    variables["settings"] = [[[]] * 100 for _ in range(10)]
+    variables["log"] = {"train": {"kept": [torch.ones(1) for _ in range(500)]}}
+    assert held_bytes() == ({"log": 2_000}, True)
+
+
 def test_the_searches_of_one_pause_share_their_time(clock):
     now = 0.0
     clock.thread_time = lambda: now
