@@ -126,6 +126,7 @@ def _play(records: Sequence[Record], marks: Sequence[Mark]) -> tuple[list[_Alloc
     outer_lines: Sequence[Line] = ()
     # Bytes, then position: of equal peaks the last counts, so that two runs are compared in their steady state.
     peaks = {STARTUP: (0, 0)}
+    # The last mark is there to play the records that follow the real ones.
     for mark in [*marks, Mark(len(records))]:
         for record in records[position : mark.position]:
             if record["action"] == _ALLOCATED:
@@ -142,8 +143,7 @@ def _play(records: Sequence[Record], marks: Sequence[Mark]) -> tuple[list[_Alloc
         if mark.phase:
             phase, outer_lines = mark.phase, mark.outer_lines
             span = span_of(phase, mark.is_first_step)
-        if mark.phase or mark.labels:
-            peaks[span] = max(peaks.get(span, (0, 0)), (total, position))
+        peaks[span] = max(peaks.get(span, (0, 0)), (total, position))
         for address in mark.labels.keys() & alive.keys():
             alive[address].label = mark.labels[address]
     return allocations, {span: position for span, (_, position) in peaks.items()}
