@@ -1,6 +1,7 @@
 """Reading host memory, the figure that nvidia-smi shows, and the versions in use."""
 
 import contextlib
+import functools
 import os
 import platform
 import sys
@@ -20,15 +21,17 @@ class HostMemory(NamedTuple):
     file_backed: int
 
 
+@functools.cache
+def _status_descriptor(pid: int) -> int:
+    """A watched run asks at every step, and opening the file costs as much as reading it. A fork needs its own."""
+    return os.open("/proc/self/status", os.O_RDONLY)
+
+
 def host_memory() -> HostMemory | None:
     """Shared memory, which pinned buffers are, counts as anonymous: the kernel cannot drop it."""
     try:
-        # A watched run asks at every step, and a file object would cost more than the read.
-        descriptor = os.open("/proc/self/status", os.O_RDONLY)
-        try:
-            words = os.read(descriptor, 2**14).partition(b"RssAnon:")[2].split(None, 8)
-        finally:
-            os.close(descriptor)
+        descriptor = _status_descriptor(os.getpid())
+        words = os.pread(descriptor, 2**14, 0).partition(b"RssAnon:")[2].split(None, 8)
         if words[2:8:3] == [b"RssFile:", b"RssShmem:"]:
             return HostMemory((int(words[0]) + int(words[6])) * 1024, int(words[3]) * 1024)
     except OSError:

@@ -41,20 +41,25 @@ def dense_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
     return [tensor]
 
 
-def parameters_and_buffers(roots: Iterable[torch.nn.Module]) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
-    """Several times faster than `parameters()` and `buffers()`, which build every name. Tied ones are repeated."""
+def modules_in(roots: Iterable[torch.nn.Module]) -> list[torch.nn.Module]:
+    """The roots, and then all beneath them. Several times faster than `modules()`, which builds every name."""
     modules = list(roots)
-    parameters: list[torch.Tensor] = []
-    buffers: list[torch.Tensor] = []
     seen = set(map(id, modules))
     for module in modules:
-        parameters += [tensor for _, tensor in module._parameters.items() if tensor is not None]
-        if module._buffers:
-            buffers += [tensor for _, tensor in module._buffers.items() if tensor is not None]
         for _, child in module._modules.items():
             if child is not None and id(child) not in seen:
                 seen.add(id(child))
                 modules.append(child)
+    return modules
+
+
+def parameters_and_buffers(roots: Iterable[torch.nn.Module]) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+    """Tied ones are repeated."""
+    modules = modules_in(roots)
+    parameters: list[torch.Tensor] = [
+        tensor for module in modules for _, tensor in module._parameters.items() if tensor is not None
+    ]
+    buffers = [tensor for module in modules for _, tensor in module._buffers.items() if tensor is not None]
     return parameters, buffers
 
 

@@ -15,11 +15,11 @@ class Writer:
 
     def __init__(self, path: str) -> None:
         self._descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
+        self._encoder = json.JSONEncoder(separators=(",", ":"), default=_as_json)
 
     def write(self, event: Event) -> None:
         fields = {"event": event.event_name, "pid": os.getpid(), **_fields(event)}
-        line = json.dumps(fields, separators=(",", ":"), default=_as_json)
-        os.write(self._descriptor, f"{line}\n".encode())
+        os.write(self._descriptor, f"{self._encoder.encode(fields)}\n".encode())
 
     def close(self) -> None:
         os.close(self._descriptor)

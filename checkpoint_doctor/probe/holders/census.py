@@ -3,7 +3,7 @@
 import re
 import sys
 from collections import Counter, deque
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,7 +20,7 @@ from .graph import MAX_NODES, Graphs
 from .lines import allocated_at, stored_at
 from .reach import Slot, holder_of, is_tensor, nearest_name, search
 from .references import length_of
-from .training import Storages
+from .training import Storages, Training
 
 # Apart, so that a model's many buffers do not crowd out the variables.
 _SHOWN_VARIABLES, _SHOWN_BUFFERS = 24, 8
@@ -91,13 +91,18 @@ class Holdings:
 
 
 def find_holdings(
-    graphs: Graphs, own: set[int], everywhere: bool = False, in_loops: bool = True, first: Collection[str] = ()
+    graphs: Graphs,
+    own: set[int],
+    everywhere: bool = False,
+    in_loops: bool = True,
+    first: Collection[str] = (),
+    known: Sequence[object] = (),
 ) -> Holdings:
     """Storages in `own` are left out. One that several hold goes to a holder in `first`, or else the longest."""
     array = getattr(sys.modules.get("numpy"), "ndarray", None)
     holdings: dict[str, Held] = {}
     last_slots: dict[str, Slot] = {}
-    slots = search(lambda value: is_tensor(value) or type(value) is array, everywhere, in_loops)
+    slots = search(lambda value: is_tensor(value) or type(value) is array, everywhere, in_loops, known)
     for slot in slots:
         if not (is_tensor(slot.value) and _is_trainings_own(slot.value, own)):
             holder = holder_of(slot)
@@ -126,8 +131,8 @@ def find_holdings(
 
 
 class CensusTaker:
-    def __init__(self, graphs: Graphs, counter: StorageCounter) -> None:
-        self.graphs, self.counter = graphs, counter
+    def __init__(self, graphs: Graphs, counter: StorageCounter, training: Training) -> None:
+        self.graphs, self.counter, self.training = graphs, counter, training
         self._sizes: dict[str, tuple[int, int]] = {}
         # Each holder's own length, and its `inner_counts`.
         self._shapes: dict[str, tuple[int, Counter[object]]] = {}
@@ -156,7 +161,9 @@ class CensusTaker:
         """The event, and every storage found. Call `end` afterwards."""
         births = self._births = Births(self._garbage_kind, self._promotions) if self.tracing else None
         # What several hold goes to the one that has been growing, and not to the variable of the current step.
-        found = find_holdings(self.graphs, own, everywhere, in_loops, first=self._grew)
+        found = find_holdings(
+            self.graphs, own, everywhere, in_loops, first=self._grew, known=self.training.plain_states()
+        )
         holdings = found.held
         rows = {name: holding.row(device) for name, holding in holdings.items()}
         sizes = {name: (row.total_bytes, row.graph_nodes) for name, row in rows.items()}

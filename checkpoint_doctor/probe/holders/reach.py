@@ -11,7 +11,7 @@ import sys
 import time
 import types
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeGuard
 
@@ -116,7 +116,7 @@ def is_tensor(value: object) -> TypeGuard[torch.Tensor]:
     return issubclass(type(value), torch.Tensor)
 
 
-def _is_bare_tensor(value: object) -> bool:
+def is_bare_tensor(value: object) -> TypeGuard[torch.Tensor]:
     """Most of what a search meets is a tensor with no attributes."""
     return (type(value) is torch.Tensor or type(value) is torch.nn.Parameter) and not vars(value)
 
@@ -191,8 +191,10 @@ def _iterators() -> Iterator[Slot]:
 class Search:
     """Slots to iterate over. What few containers lead to comes first, so a large data set hides nothing beside it."""
 
-    def __init__(self, wanted: Callable[[object], bool], everywhere: bool, in_loops: bool) -> None:
-        self._wanted, self._everywhere, self._in_loops = wanted, everywhere, in_loops
+    def __init__(
+        self, wanted: Callable[[object], bool], everywhere: bool, in_loops: bool, known: Sequence[object]
+    ) -> None:
+        self._wanted, self._everywhere, self._in_loops, self._known = wanted, everywhere, in_loops, known
         # Known after the last slot. False if time ran out, or a long container was only sampled.
         self.is_complete = True
         self._out_of_time_in: int | None = None
@@ -212,6 +214,7 @@ class Search:
             queues = [first, *(deque[Slot]() for _ in _CROWDS)]
             # A launcher's frames hold the script's globals, which are roots already.
             seen: dict[int, object] = {id(table): table for _, table in _modules(users=True)}
+            seen.update((id(container), container) for container in self._known)
             work = 0
             for number, queue in enumerate(queues):
                 # They wait, so that one that a variable leads to goes by that name. Listing them is slow, too.
@@ -226,7 +229,7 @@ class Search:
                     if is_wanted:
                         yield slot
                     fruitless = 0 if is_wanted or not number or is_tensor(slot.value) else fruitless + 1
-                    is_leaf = _is_bare_tensor(slot.value) or (is_wanted and not is_tensor(slot.value))
+                    is_leaf = is_bare_tensor(slot.value) or (is_wanted and not is_tensor(slot.value))
                     if not is_leaf and id(slot.value) not in seen:
                         seen[id(slot.value)] = slot.value
                         children = self._children(slot)
@@ -280,13 +283,15 @@ def _queue_for(crowd: int) -> int:
     return (crowd > _CROWDS[0]) + (crowd > _CROWDS[1])
 
 
-def search(wanted: Callable[[object], bool], everywhere: bool = False, in_loops: bool = False) -> Search:
+def search(
+    wanted: Callable[[object], bool], everywhere: bool = False, in_loops: bool = False, known: Sequence[object] = ()
+) -> Search:
     """Every slot whose value is wanted, short names first. Of those, the search goes inside only tensors.
 
     With `everywhere`, it starts from the libraries' globals too, and with `in_loops` from iterators that have no name.
-    It is bounded in time: see `Search.is_complete`.
+    It does not go inside the containers in `known`. It is bounded in time: see `Search.is_complete`.
     """
-    return Search(wanted, everywhere, in_loops)
+    return Search(wanted, everywhere, in_loops, known)
 
 
 def nearest_name(slot: Slot) -> Slot:

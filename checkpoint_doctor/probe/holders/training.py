@@ -3,12 +3,15 @@
 import itertools
 import re
 import weakref
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 import torch
 
 from ..tensors import storages_of, tensors_in
 from ..torch_internals import parameters_and_buffers
+from .reach import is_bare_tensor
+from .references import SCALARS
 
 Storages = dict[int, torch.UntypedStorage]
 # What a trainer calls a second model that it keeps as a child. Any other frozen child is part of the model.
@@ -31,6 +34,13 @@ def state_entries(optimizer: torch.optim.Optimizer) -> list[dict[object, object]
     """By the base class's view, which does not place pending state."""
     state = optimizer.state
     return [entry for entry in (dict.values(state) if isinstance(state, dict) else ()) if isinstance(entry, dict)]
+
+
+def _is_plain_entry(entry: object) -> bool:
+    """It leads to no object, no gradient and no autograd graph."""
+    return type(entry) is dict and all(
+        not value.requires_grad if is_bare_tensor(value) else type(value) in SCALARS for value in entry.values()
+    )
 
 
 def _weights_of(modules: list[torch.nn.Module]) -> Storages:
@@ -116,6 +126,11 @@ class Training:
             for key, value in entry.items()
             for tensor in tensors_in(value)
         ]
+
+    def plain_states(self) -> list[object]:
+        """Those that hold nothing but `state_tensors`. Going through them would be half of a search."""
+        states = [optimizer.state for optimizer in self.optimizers.values()]
+        return [state for state in states if type(state) is defaultdict and all(map(_is_plain_entry, state.values()))]
 
     def parameters_with_state(self) -> int:
         return sum(bool(entry) for optimizer in self.optimizers.values() for entry in state_entries(optimizer))

@@ -12,7 +12,7 @@ from ..holders.checkpoints import LoadedFile
 from ..holders.graph import Graphs
 from ..holders.reach import Slot, holder_of, is_tensor, search
 from ..holders.training import Storages, Training, distinct_storages, parameters_of
-from ..torch_internals import parameters_and_buffers
+from ..torch_internals import modules_in, parameters_and_buffers
 from .makeup import has_gradient, state_storages
 
 # A frozen child that is this share of its model, such as a teacher, is a holder of its own.
@@ -65,7 +65,7 @@ class _Way(NamedTuple):
 class _Found:
     """What one search of the script's variables led to."""
 
-    def __init__(self, files: list[LoadedFile]) -> None:
+    def __init__(self, files: list[LoadedFile], training: Training) -> None:
         # The outermost modules and the optimizers, by id.
         self.modules: dict[int, Slot] = {}
         self.optimizers: dict[int, Slot] = {}
@@ -75,7 +75,7 @@ class _Found:
         # By each container's slot's id. Thousands of tensors share the way to theirs, and the script waits for this.
         self._ways: dict[int, _Way] = {}
         self._holding_of: dict[int, tuple[Slot, _Holding]] = {}
-        for slot in search(is_tensor):
+        for slot in search(is_tensor, known=training.plain_states()):
             self._add(slot)
 
     def _add(self, slot: Slot) -> None:
@@ -144,7 +144,7 @@ def gradients_of(tensors: Iterable[torch.Tensor]) -> Storages:
 
 def take_inventory(training: Training, files: list[LoadedFile], graphs: Graphs) -> Inventory:
     """What training needs is claimed first, then what is left of checkpoints, then everything else."""
-    found, inventory = _Found(files), Inventory(files)
+    found, inventory = _Found(files, training), Inventory(files)
     optimizers = {key: slot.value for key, slot in found.optimizers.items()}
     # One that came from a file and was never used is part of that checkpoint.
     optimizers = {key: item for key, item in optimizers.items() if not any(file.gave(item) for file in files)}
@@ -168,7 +168,7 @@ def _claim_modules(inventory: Inventory, found: _Found, training: Training, step
     weights = {key: _weights(module) for key, module in modules.items()}
     training_ones = {key for key, module in modules.items() if _trains(module, stepped)}
     # A script may call a model's layers one by one. They still go by the model's name.
-    outermost = {id(part): slot for slot in found.modules.values() for part in slot.value.modules()}
+    outermost = {id(part): slot for slot in found.modules.values() for part in modules_in([slot.value])}
     in_use = [key for key in modules if key in training_ones or key in training.modules]
     for key in sorted(in_use, key=lambda key: (key not in training_ones, -_size(weights[key]))):
         slot = found.modules.get(key) or outermost.get(key)

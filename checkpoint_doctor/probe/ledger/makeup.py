@@ -14,6 +14,7 @@ from ...recording.events import Setting
 from ...recording.ledgers import ModelMakeup, OptimizerMakeup
 from ..holders.training import Storages, distinct_storages, parameters_of
 from ..tensors import storages_of, tensors_in
+from ..torch_internals import modules_in
 
 _SHOWN_GROUPS, _SHOWN_NAMES, _SHOWN_TIES = 16, 200, 50
 _USUAL_SETTINGS = frozenset({"lr", "initial_lr", "weight_decay", "momentum", "betas", "eps"})
@@ -108,30 +109,35 @@ def optimizer_makeup(
         varying=sorted(notes.varying) if notes else [],
     )
     own = {id(param): param for param in parameters_of(optimizer)}
+    entries = []
     for owner, entry in state_items(optimizer):
         if id(owner) in own and isinstance(entry, dict):
-            _add_state(makeup, entry)
+            entries.append(entry)
             if notes and id(owner) not in notes.updated:
                 makeup.idle_bytes += _bytes_of(tensors_in(entry))
         # State under a name is the optimizer's own affair. torch leaves a number where it found no parameter.
         elif isinstance(owner, int | torch.Tensor) and (nbytes := _bytes_of(tensors_in(entry))):
             makeup.orphan_entries += 1
             makeup.orphan_bytes += nbytes
+    _add_state(makeup, entries)
     if in_use and notes:
         unused = [param for key, param in own.items() if key not in in_use and key not in notes.updated]
         makeup.detached_bytes = _bytes_of(param for param in unused if param.requires_grad)
     return makeup
 
 
-def _add_state(makeup: OptimizerMakeup, entry: dict[object, object]) -> None:
-    for key, value in entry.items():
-        # Counters are left out: where they are has a finding of its own.
-        for tensor in (tensor for tensor in tensors_in(value) if tensor.dim()):
-            for storage in storages_of(tensor):
-                place = _MAPPED if getattr(storage, "filename", None) else str(storage.device)
-                nbytes = min(storage.nbytes(), tensor.numel() * tensor.element_size())
-                _count(makeup.state_places.setdefault(str(key), {}), place, nbytes)
-                _count(makeup.state_dtypes.setdefault(str(key), {}), dtype_text(tensor.dtype), nbytes)
+def _add_state(makeup: OptimizerMakeup, entries: list[dict[object, object]]) -> None:
+    sizes: Counter[tuple[object, object, torch.dtype]] = Counter()
+    for entry in entries:
+        for key, value in entry.items():
+            for tensor in tensors_in(value):
+                # Counters are left out: where they are has a finding of its own.
+                for storage in storages_of(tensor) if tensor.dim() else ():
+                    place = _MAPPED if getattr(storage, "filename", None) else storage.device
+                    sizes[key, place, tensor.dtype] += min(storage.nbytes(), tensor.numel() * tensor.element_size())
+    for (key, where, dtype), nbytes in sizes.items():
+        _count(makeup.state_places.setdefault(str(key), {}), str(where), nbytes)
+        _count(makeup.state_dtypes.setdefault(str(key), {}), dtype_text(dtype), nbytes)
 
 
 def _count(sizes: dict[str, int], name: str, nbytes: int) -> None:
@@ -140,7 +146,7 @@ def _count(sizes: dict[str, int], name: str, nbytes: int) -> None:
 
 def _named_parameters(modules: list[torch.nn.Module]) -> Iterator[tuple[str, torch.Tensor]]:
     """A tied parameter comes under each of its names. A module that is inside another comes only as part of that."""
-    inner = {id(part) for module in modules for part in module.modules() if part is not module}
+    inner = {id(part) for module in modules for part in modules_in([module])[1:]}
     outermost = [module for module in modules if id(module) not in inner]
     for module in outermost:
         prefix = f"{type(module).__name__}." if len(outermost) > 1 else ""
@@ -163,9 +169,8 @@ def model_makeup(modules: list[torch.nn.Module], stepped: set[int], with_gradien
         dtypes[dtype_text(param.dtype)] += param.numel() * param.element_size()
         devices[str(param.device)] += param.numel() * param.element_size()
     trained = [key for key, param in parameters.items() if param.requires_grad]
-    parts = {id(part): part for module in modules for part in module.modules()}
     switches = Counter(
-        name for part in parts.values() for name, value in vars(part).items() if value is True and name[:1] != "_"
+        name for part in modules_in(modules) for name, value in vars(part).items() if value is True and name[:1] != "_"
     )
     return ModelMakeup(
         dtypes=dict(dtypes),

@@ -33,7 +33,7 @@ class Sampling:
         self, write: Callable[[Event], None], phases: Phases, graphs: Graphs, loads: LoadRecorder, last_step: int | None
     ) -> None:
         self.write, self.phases, self.graphs, self.loads = write, phases, graphs, loads
-        self.census, self.schedule = CensusTaker(graphs, phases.counter), Schedule(last_step)
+        self.census, self.schedule = CensusTaker(graphs, phases.counter, phases.training), Schedule(last_step)
         self._unheld: list[int] = []
         self._context_bytes: int | None = None
         self._garbage_searches = self._unheld_at_garbage_search = 0

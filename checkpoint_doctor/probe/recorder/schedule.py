@@ -77,10 +77,9 @@ class Schedule:
         step = self._step
         if step in (1, self.last_step):
             return step == self.last_step
+        has_changed = self._last_change > self._last_census
         # Two are needed to see a graph grow, which can leave every counter as it is.
-        if self.has_doubled and (
-            step <= _ROUTINE_CENSUSES_UNTIL or saw_growth or self._last_change > self._last_census
-        ):
+        if self.has_doubled and (step <= _ROUTINE_CENSUSES_UNTIL or saw_growth or has_changed):
             return True
         if self._tensors.has_risen or self._host_level.has_risen:
             return True
@@ -88,7 +87,7 @@ class Schedule:
         rose = not self._on_cpu and self._allocated > self._allocated_at_census
         allowed = _ALLOWANCE_SECONDS + _TIME_SHARE * (time.perf_counter() - self._began)
         is_affordable = self._spent + self._census_seconds < allowed
-        return step >= _SPACING * self._last_census and (saw_growth or rose or is_affordable)
+        return step >= _SPACING * self._last_census and (saw_growth or rose or (has_changed and is_affordable))
 
     def splits_next_step(self, saw_growth: bool) -> bool:
         following = self._step + 1

@@ -27,8 +27,15 @@ def test_a_steady_run_on_cuda_is_left_alone_until_its_last_step():
 
 
 def test_an_optional_census_is_taken_only_if_it_fits_in_the_time_left():
-    assert sampled(lambda _: {}, seconds=0.015)[0] == [2, 4]
-    assert sampled(lambda _: {}, seconds=0.0045)[0] == [2, 3, 4, 5]
+    def varying(step):
+        return {"phases": {"forward": step}} if step <= 7 else {}
+
+    assert sampled(varying, seconds=0.015)[0] == [2, 4, 8]
+    assert sampled(varying, seconds=0.0045)[0] == [2, 3, 4, 5, 8]
+
+
+def test_a_steady_run_on_cuda_gets_no_optional_census_however_cheap():
+    assert sampled(lambda _: {}, seconds=0)[0] == [2, 4]
 
 
 def test_the_cpu_has_no_counters_to_show_that_it_is_steady():

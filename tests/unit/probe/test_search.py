@@ -11,11 +11,13 @@ import pytest
 import torch
 
 from checkpoint_doctor.core.collector import collector_paused
+from checkpoint_doctor.probe.cpu_meter.storages import StorageCounter
 from checkpoint_doctor.probe.holders import reach
-from checkpoint_doctor.probe.holders.census import find_holdings
+from checkpoint_doctor.probe.holders.census import CensusTaker, find_holdings
 from checkpoint_doctor.probe.holders.checkpoints import LoadedFile, holders
 from checkpoint_doctor.probe.holders.garbage import find_garbage
 from checkpoint_doctor.probe.holders.graph import Graphs
+from checkpoint_doctor.probe.holders.training import Training
 from checkpoint_doctor.recording.events import Place
 
 CPU = torch.device("cpu")
@@ -148,3 +150,29 @@ def test_a_cycle_through_a_custom_functions_ctx():
         KeepsItsOutput.apply(torch.ones(10, requires_grad=True))
         garbage, _ = find_garbage(1, Graphs(), set(), CPU)
     assert garbage.description.startswith("`ctx.output` of `KeepsItsOutput`")
+
+
+def with_attribute(tensor):
+    holder = torch.zeros(1)
+    holder.history = tensor
+    return holder
+
+
+@pytest.mark.parametrize(
+    ("hold", "is_searched"),
+    [
+        (lambda tensor: tensor, False),
+        (lambda tensor: types.SimpleNamespace(projection=tensor), True),
+        (with_attribute, True),
+        (lambda tensor: (tensor * torch.ones(1, requires_grad=True)).sum(), True),
+    ],
+)
+def test_an_optimizers_state_is_passed_over_only_if_it_leads_nowhere(variables, hold, is_searched):
+    weight, training = torch.nn.Parameter(torch.ones(1)), Training()
+    optimizer = variables["optimizer"] = torch.optim.SGD([weight])
+    optimizer.state[weight] = {"step": 1, "kept": hold(torch.ones(100))}
+    training.add(optimizer)
+    taker = CensusTaker(Graphs(), StorageCounter(), training)
+    census, _ = taker.take(1, training.own_storages(), CPU, everywhere=False, in_loops=False)
+    assert bool(training.plain_states()) != is_searched
+    assert any(holder.bytes >= 400 for holder in census.holders.values()) == is_searched
