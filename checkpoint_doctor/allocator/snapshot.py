@@ -231,33 +231,33 @@ class _Lines:
 
 
 def _events(entries: list[Record], lines: _Lines) -> list[Event]:
+    """It visits each entry once, and calls as little as it can: a watched script waits for this."""
     events: list[Event] = []
-    # Training repeats itself, so most events can share one object, and are checked once.
+    # Training repeats itself, so most events can share one object. Types come first: hashing a tuple can take ages.
     shared: dict[tuple[object, ...], Event] = {}
-    waiting: Record | None = None
-    try:
-        for entry in entries:
-            if (kind := _KINDS.get(entry["action"])) is None:
-                continue
-            # A block that is freed at once did not wait.
-            if waiting and (kind != FREE or entry.get("addr") != waiting.get("addr")):
-                events.append(_event(WAIT, waiting))
-            waiting = entry if kind == WAIT else None
-            if kind == OUT_OF_MEMORY:
-                events.append(_event(kind, {**entry, "addr": entry.get("device_free", 0)}, lines.of(entry)))
-            elif not waiting:
-                line = lines.of(entry) if kind == ALLOC else None
-                row = kind, entry["addr"], entry["size"], entry.get("stream"), line
-                events.append(shared.get(row) or shared.setdefault(row, _event(kind, entry, line)))
-    except (KeyError, TypeError):
-        raise DamagedError("an entry has no valid 'action', 'addr', 'size' or 'stream'") from None
-    return [*events, _event(WAIT, waiting)] if waiting else events
-
-
-def _event(kind: int, entry: Record, line: str | None = None) -> Event:
-    return Event(
-        kind, _number(entry, "addr"), _number(entry, "size", below=MAX_BYTES), _number(entry, "stream", 0), line
-    )
+    waiting: tuple[int, int, int] | None = None
+    for entry in entries:
+        action = entry.get("action")
+        if type(action) is not str:
+            raise DamagedError("an entry has no valid 'action'")
+        if (kind := _KINDS.get(action)) is None:
+            continue
+        address = entry.get("device_free", 0) if kind == OUT_OF_MEMORY else entry.get("addr")
+        nbytes, stream = entry.get("size"), entry.get("stream", 0)
+        if type(address) is not int or not 0 <= address < 2**64:
+            raise DamagedError("an entry has no valid 'addr'")
+        if type(nbytes) is not int or not 0 <= nbytes < MAX_BYTES:
+            raise DamagedError("an entry has no valid 'size'")
+        if type(stream) is not int or not 0 <= stream < 2**64:
+            raise DamagedError("an entry has no valid 'stream'")
+        # A block that is freed at once did not wait.
+        if waiting and (kind != FREE or address != waiting[0]):
+            events.append(Event(WAIT, *waiting))
+        waiting = (address, nbytes, stream) if kind == WAIT else None
+        if not waiting:
+            row = kind, address, nbytes, stream, lines.of(entry) if kind in (ALLOC, OUT_OF_MEMORY) else None
+            events.append(shared.get(row) or shared.setdefault(row, tuple.__new__(Event, row)))
+    return [*events, Event(WAIT, *waiting)] if waiting else events
 
 
 def _inherited_segments(events: list[Event], segments: list[Record]) -> list[Event]:

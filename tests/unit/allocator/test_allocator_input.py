@@ -99,6 +99,17 @@ def test_a_bad_file_gets_a_clear_error(tmp_path, data, message):
         read_snapshot(tmp_path / "s.pickle")
 
 
+@pytest.mark.parametrize("key", ["action", "addr", "size", "stream"])
+def test_a_tuple_that_would_take_ages_to_hash_is_refused(tmp_path, key):
+    nested = (1,)
+    for _ in range(30):
+        nested = (nested, nested)
+    entry = {"action": "alloc", "addr": 1, "size": 1, "stream": 0, key: nested}
+    (tmp_path / "s.pickle").write_bytes(pickle.dumps({"device_traces": [[entry]]}))
+    with pytest.raises(CheckpointError, match=f"no valid '{key}'"):
+        read_snapshot(tmp_path / "s.pickle")
+
+
 def test_a_missing_file_gets_a_clear_error(tmp_path):
     with pytest.raises(UnreadableError, match="No such file"):
         read_snapshot(tmp_path / "s.pickle")
