@@ -18,6 +18,7 @@ from checkpoint_doctor.diagnose.compare.comparability import outcome
 from checkpoint_doctor.diagnose.processes import training_processes
 from checkpoint_doctor.diagnose.run.summary import summarise
 from checkpoint_doctor.launch.commands import Launcher, as_command
+from checkpoint_doctor.recording.contents import Recording
 from checkpoint_doctor.recording.events import OutOfMemory
 from checkpoint_doctor.recording.plan import ProbePlan
 from checkpoint_doctor.storage.scratch import temporary_folder
@@ -42,12 +43,14 @@ if action == "save":
 """
 
 
-def trains(launcher: Launcher, command: list[str], limit: int) -> bool:
+def train(launcher: Launcher, command: list[str], limit: int | None = None) -> Recording | None:
+    """The run's recording, or None if it ran out of memory."""
     run = launcher.run(command, dataclasses.replace(PLAN, memory_limit=limit))
     status, reason = outcome(run.recording, run.failure, PLAN.steps, limit)
     if status == "failed" and "memory" not in reason:
         raise SystemExit(f"A run failed: {reason}")
-    return status == "ok" and not run.recording.last(OutOfMemory)
+    # Some trainers catch the error, and go on with a smaller batch.
+    return run.recording if status == "ok" and not run.recording.last(OutOfMemory) else None
 
 
 def measure(launcher: Launcher, command: list[str], percents: list[float], pool: ThreadPoolExecutor):
@@ -59,7 +62,7 @@ def measure(launcher: Launcher, command: list[str], percents: list[float], pool:
     if rank.needed_bytes is None:
         raise SystemExit(f"It has no need: {rank.not_replayed or run.failure}")
     limits = [int(rank.needed_bytes * (1 + percent / 100)) + MIB for percent in percents]
-    return rank, list(pool.map(lambda limit: trains(launcher, command, limit), limits))
+    return rank, list(pool.map(lambda limit: train(launcher, command, limit) is not None, limits))
 
 
 def main() -> None:

@@ -10,29 +10,16 @@ import argparse
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-from checkpoint_doctor.diagnose.compare.comparability import loss_gap, outcome
+from need_accuracy import MIB, train
+
+from checkpoint_doctor.diagnose.compare.comparability import loss_gap
 from checkpoint_doctor.diagnose.processes import training_processes
 from checkpoint_doctor.diagnose.run.summary import summarise
 from checkpoint_doctor.launch.commands import Launcher, as_command
-from checkpoint_doctor.recording.contents import Recording
-from checkpoint_doctor.recording.events import OutOfMemory
-from checkpoint_doctor.recording.plan import ProbePlan
 from checkpoint_doctor.storage.scratch import temporary_folder
 
-MIB = 2**20
 PRECISION = 16 * MIB
-STEPS = 3
 RUN = [sys.executable, "-m", "checkpoint_doctor", "run"]
-
-
-def train(launcher: Launcher, command: list[str], limit: int | None = None) -> Recording | None:
-    """The run's recording, or None if it ran out of memory."""
-    run = launcher.run(command, ProbePlan(steps=STEPS, memory_limit=limit))
-    status, reason = outcome(run.recording, run.failure, STEPS, limit)
-    if status == "failed":
-        raise SystemExit(f"{' '.join(command)} failed: {reason}")
-    # Some trainers catch the error, and go on with a smaller batch.
-    return run.recording if status == "ok" and not run.recording.last(OutOfMemory) else None
 
 
 def smallest_limit(launcher: Launcher, command: list[str]) -> int:
