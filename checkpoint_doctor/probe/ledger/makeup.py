@@ -109,35 +109,30 @@ def optimizer_makeup(
         varying=sorted(notes.varying) if notes else [],
     )
     own = {id(param): param for param in parameters_of(optimizer)}
-    entries = []
     for owner, entry in state_items(optimizer):
         if id(owner) in own and isinstance(entry, dict):
-            entries.append(entry)
+            _add_state(makeup, entry)
             if notes and id(owner) not in notes.updated:
                 makeup.idle_bytes += _bytes_of(tensors_in(entry))
         # State under a name is the optimizer's own affair. torch leaves a number where it found no parameter.
         elif isinstance(owner, int | torch.Tensor) and (nbytes := _bytes_of(tensors_in(entry))):
             makeup.orphan_entries += 1
             makeup.orphan_bytes += nbytes
-    _add_state(makeup, entries)
     if in_use and notes:
         unused = [param for key, param in own.items() if key not in in_use and key not in notes.updated]
         makeup.detached_bytes = _bytes_of(param for param in unused if param.requires_grad)
     return makeup
 
 
-def _add_state(makeup: OptimizerMakeup, entries: list[dict[object, object]]) -> None:
-    sizes: Counter[tuple[object, object, torch.dtype]] = Counter()
-    for entry in entries:
-        for key, value in entry.items():
-            for tensor in tensors_in(value):
-                # Counters are left out: where they are has a finding of its own.
-                for storage in storages_of(tensor) if tensor.dim() else ():
-                    place = _MAPPED if getattr(storage, "filename", None) else storage.device
-                    sizes[key, place, tensor.dtype] += min(storage.nbytes(), tensor.numel() * tensor.element_size())
-    for (key, where, dtype), nbytes in sizes.items():
-        _count(makeup.state_places.setdefault(str(key), {}), str(where), nbytes)
-        _count(makeup.state_dtypes.setdefault(str(key), {}), dtype_text(dtype), nbytes)
+def _add_state(makeup: OptimizerMakeup, entry: dict[object, object]) -> None:
+    for key, value in entry.items():
+        # Counters are left out: where they are has a finding of its own.
+        for tensor in (tensor for tensor in tensors_in(value) if tensor.dim()):
+            for storage in storages_of(tensor):
+                place = _MAPPED if getattr(storage, "filename", None) else str(storage.device)
+                nbytes = min(storage.nbytes(), tensor.numel() * tensor.element_size())
+                _count(makeup.state_places.setdefault(str(key), {}), place, nbytes)
+                _count(makeup.state_dtypes.setdefault(str(key), {}), dtype_text(tensor.dtype), nbytes)
 
 
 def _count(sizes: dict[str, int], name: str, nbytes: int) -> None:
