@@ -4,7 +4,7 @@ import json
 import warnings
 from collections.abc import Callable
 
-from ..core.errors import CheckpointError, DamagedError, UnreadableError, UsageError
+from ..core.errors import CheckpointError, DamagedError, TooNewError, UnreadableError, UsageError
 from ..core.text import listing
 from ..live.ranks import RankGroup
 from ..resume.result import Resumed
@@ -65,7 +65,7 @@ def _all_blame_the_checkpoint(error: CheckpointError, collective: bool) -> bool:
 
 def _is_damage(error: CheckpointError) -> bool:
     """Going back a checkpoint loses work. It is no answer to a wrong model, a refused read or too old a release."""
-    if not isinstance(error, DamagedError | UnreadableError) or "Upgrade checkpoint-doctor" in str(error):
+    if not isinstance(error, DamagedError | UnreadableError) or isinstance(error, TooNewError):
         return False
     cause = error.__context__
     while cause is not None:

@@ -17,6 +17,10 @@ class UnreadableError(CheckpointError):
     """An input that is no checkpoint, or one past the reader's limits."""
 
 
+class TooNewError(UnreadableError):
+    """An input in a format that only a later release reads. Nothing is wrong with it."""
+
+
 class DamagedError(CheckpointError):
     """A checkpoint whose bytes are not the ones that were written."""
 

@@ -2,7 +2,7 @@
 
 from typing import IO
 
-from ..core.errors import CheckpointError, DamagedError, InvalidJsonError, TruncatedError, UnreadableError
+from ..core.errors import CheckpointError, DamagedError, InvalidJsonError, TooNewError, TruncatedError, UnreadableError
 from ..core.index import FORMAT_VERSION, Index, Span
 from ..storage import entries
 from ..storage.errors import StorageError
@@ -33,7 +33,7 @@ def read_index(path: PathLike | IO[bytes]) -> Index:
         index = _read_one_file(span_of_open_file(path)) if is_open_file(path) else _read(name)
         version = index.header.get("format_version", FORMAT_VERSION)
         if type(version) is not int or not 1 <= version <= FORMAT_VERSION:
-            raise UnreadableError("its format version is newer than this release reads. Upgrade checkpoint-doctor")
+            raise TooNewError("its format version is newer than this release reads. Upgrade checkpoint-doctor")
         index.sections = find_sections(index)
         return index
     except StorageError:
