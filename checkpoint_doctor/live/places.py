@@ -4,6 +4,7 @@ import functools
 import glob
 import linecache
 import os
+import re
 import sys
 import sysconfig
 import traceback
@@ -14,7 +15,10 @@ from typing import NamedTuple
 from ..recording.events import Place
 
 _OURS = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "")
-_STANDARD = sysconfig.get_paths()["stdlib"]
+_STANDARD = os.path.join(sysconfig.get_paths()["stdlib"], "")
+_INSTALLED = re.compile(r"(?:.*[/\\])?(?:site|dist)-packages[/\\](.*)")
+# Callers give this for a module that has no file.
+_NO_FILE = "-packages"
 _SHOWN_CALLERS, _SHOWN_LIBRARY_FRAMES = 3, 3
 
 # A file's name, and the number of a line in it.
@@ -27,7 +31,7 @@ def is_ours(filename: str) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def is_users(filename: str) -> bool:
-    if filename.startswith((_STANDARD, "<frozen", "<eval_with_key")) or is_ours(filename):
+    if filename.startswith((_STANDARD, "<frozen", "<eval_with_key")) or filename == _NO_FILE or is_ours(filename):
         return False
     return _installed_name(filename) is None
 
@@ -35,8 +39,8 @@ def is_users(filename: str) -> bool:
 @functools.lru_cache(maxsize=4096)
 def _installed_name(filename: str) -> str | None:
     """For a file of an installed package, its path from the package on, such as `peft/peft_model.py`."""
-    if "-packages" in filename:
-        return filename.rpartition(f"-packages{os.sep}")[2]
+    if installed := _INSTALLED.match(filename):
+        return installed[1]
     # The first entry is the script's own folder.
     for entry in sys.path[1:]:
         folder = os.path.join(os.path.abspath(entry), "")

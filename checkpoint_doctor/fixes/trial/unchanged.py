@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 from types import ModuleType
 
-from ...live.imports import after_import
+from ...live.imports import after_import, replace_everywhere
 from ...live.places import frames, here, is_users
 from ...recording.call_stacks import CallStack, SourceLine
 from ...recording.plan import ProbePlan
@@ -30,7 +30,7 @@ class Unchanged(Fix):
         stacks = _Stacks(plan.recording)
 
         def watch_safetensors(module: ModuleType) -> None:
-            vars(module)["safe_open"] = stacks.noting("safetensors", module.safe_open, "filename")
+            replace_everywhere(module.safe_open, stacks.noting("safetensors", module.safe_open, "filename"))
 
         torch.load = torch.serialization.load = stacks.noting("torch.load", torch.load, "f")
         vars(torch.autograd)["backward"] = stacks.noting("backward", torch.autograd.backward)

@@ -22,32 +22,24 @@ from .type_checks import exact_type_check
 
 def cure_safetensors(patches: Patches, journal: Journal) -> None:
     def replace_in(module: ModuleType) -> None:
-        if not journal.is_active:
-            return
-        plain_open = vars(module)["safe_open"]
-        if getattr(plain_open, "journal", None) is journal:
-            # It was imported from the package after that was cured. Undoing must reach it too.
-            plain_open = vars(module)["safe_open"] = plain_open.plain_open
-        patches.replace(module, "safe_open", _cured(plain_open, journal))
+        if journal.is_active:
+            patches.replace_everywhere(module.safe_open, _cured(module.safe_open, journal))
 
     watch_imports()
     after_import("safetensors", replace_in)
-    after_import("safetensors.torch", replace_in)
 
 
-def _cured(plain: Any, own_journal: Journal) -> type:
+def _cured(plain: Any, journal: Journal) -> type:
     class Opener(type):
-        plain_open, journal = staticmethod(plain), own_journal
-
         def __call__(cls, filename: Any, framework: str, device: object = "cpu", **options: object) -> object:
-            target = _device_to_wait_for(filename, framework, device) if own_journal.is_active else None
+            target = _device_to_wait_for(filename, framework, device) if journal.is_active else None
             if target is not None and (line := exact_type_check()):
                 reason = f"{line} asks for a tensor's exact type"
-                own_journal.add(Outcome("safetensors", os.fsdecode(filename), 0, reason))
+                journal.add(Outcome("safetensors", os.fsdecode(filename), 0, reason))
             elif target is not None:
                 on_host = plain(filename, framework, "cpu", **options)
-                if own_journal.wants_file(any(map(is_checkpoint_key, on_host.keys()))):
-                    return _File(on_host, os.fsdecode(filename), target, own_journal)
+                if journal.wants_file(any(map(is_checkpoint_key, on_host.keys()))):
+                    return _File(on_host, os.fsdecode(filename), target, journal)
             return plain(filename, framework, device, **options)
 
         def __instancecheck__(cls, value: object) -> bool:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 
 from ... import _HOMES
-from ...live.imports import after_import
+from ...live.imports import after_import, replace_everywhere
 from ..holders.checkpoints import LoadedFile
 from .probe import Probe
 
@@ -191,7 +191,7 @@ def _wrap_from_pretrained(nesting: _Nesting, class_name: str, module: object) ->
 
 
 def _replace(module_name: str, name: str, wrap: Callable[[Function], object]) -> None:
-    after_import(module_name, lambda module: setattr(module, name, wrap(getattr(module, name))))
+    after_import(module_name, lambda module: replace_everywhere(getattr(module, name), wrap(getattr(module, name))))
 
 
 def _replace_distributed(name: str, wrap: Callable[[Function], object]) -> None:
