@@ -168,6 +168,8 @@ class Index:
     sections: list[Section] = field(default_factory=list)
     # How many bytes of pickles and headers were parsed, which is what reading it cost.
     parsed_bytes: int = 0
+    # The nodes that damage has left without some of their content, where no storage shows that.
+    incomplete: list[Any] = field(default_factory=list)
 
     def with_role(self, *roles: Role) -> list[Section]:
         return [section for section in self.sections if section.role in roles]

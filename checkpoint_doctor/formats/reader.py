@@ -56,15 +56,22 @@ def read_index(path: PathLike | IO[bytes]) -> Index:
 def read_whole_index(path: PathLike | IO[bytes]) -> Index:
     """Index a checkpoint that is about to be used, so that any damage is an error."""
     index = read_index(path)
-    for damage in index.damage:
-        if damage.code == "invalid-json":
-            raise InvalidJsonError(f"{index.path}: {damage.message}. {_CORRECT_JSON}")
-        error = TruncatedError if damage.code == "truncated" else DamagedError
-        raise error(
-            f"{index.path} is {'truncated' if damage.code == 'truncated' else 'damaged'}: {damage.message}. Use "
-            "an earlier checkpoint: latest_checkpoint(folder) finds the newest whole one."
-        )
+    if index.damage:
+        raise damage_error(index)
     return index
+
+
+def damage_error(index: Index) -> DamagedError:
+    """For an index that lists damage."""
+    damage = index.damage[0]
+    if damage.code == "invalid-json":
+        return InvalidJsonError(f"{index.path}: {damage.message}. {_CORRECT_JSON}")
+    error = TruncatedError if damage.code == "truncated" else DamagedError
+    return error(
+        f"{index.path} is {'truncated' if damage.code == 'truncated' else 'damaged'}: {damage.message}. Use "
+        "an earlier checkpoint: latest_checkpoint(folder) finds the newest whole one. `ckpt-doctor repair` keeps "
+        "what is whole in this one."
+    )
 
 
 def _read(path: str) -> Index:

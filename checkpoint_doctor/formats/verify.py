@@ -22,6 +22,7 @@ class Verification:
     corrupt: list[str] = field(default_factory=list)
     with_nan: list[str] = field(default_factory=list)
     with_inf: list[str] = field(default_factory=list)
+    corrupt_storages: set[Storage] = field(default_factory=set)
 
     @property
     def trained_with_inf(self) -> list[str]:
@@ -56,7 +57,9 @@ def verify_data(index: Index, values: bool = True, advance: Callable[[int], None
                     _verify_storage(file, unpacked[storage], result, values, advance)
         except DamagedError:
             # The file changed, so what was read of it proves nothing.
-            result.corrupt.append(unpacked[storages[0]][0][0])
+            result.corrupt += [unpacked[storage][0][0] for storage in storages]
+    corrupt = set(result.corrupt)
+    result.corrupt_storages = {storage for storage, named in views.items() if named[0][0] in corrupt}
     in_tree_order = [name for named in views.values() for name, _ in named]
     for names in (result.corrupt, result.with_nan, result.with_inf):
         if found := set(names):

@@ -51,6 +51,9 @@ def read_tag(folder: Folder) -> Index:
         index.damage.append(Damage("truncated", f"it lacks a rank's file: {listing(missing, 3)}"))
     elif not index.damage and _lacks_a_layer(index.root):
         index.damage.append(Damage("truncated", "it lacks the file of a pipeline layer that its optimizer trains"))
+    if index.damage and "model" in index.root:
+        # Nothing lists a pipeline's layers, so any damage may hide a lost one.
+        index.incomplete.append(index.root["model"])
     return index
 
 

@@ -97,6 +97,7 @@ def absorb(index: Index, part: Index, name: str, expected_globals: Collection[st
     index.pickle_protocol = max(index.pickle_protocol or 0, part.pickle_protocol or 0) or None
     index.damage += [Damage(damage.code, f"{name}: {damage.message}") for damage in part.damage]
     index.parsed_bytes += part.parsed_bytes
+    index.incomplete += part.incomplete
     return part.root
 
 
@@ -164,6 +165,8 @@ def read_shards(index: Index, folder: Folder, name: str) -> dict[str, Any]:
         if key not in tree:
             raise UnreadableError(f"its shard {shard} lacks {key!r}, which {name} puts there. Download both again")
         state[key] = tree[key]
+    if len(state) < len(weight_map):
+        index.incomplete.append(state)
     return state
 
 

@@ -1,6 +1,7 @@
 """The zip that torch.save and torch.jit.save write."""
 
 import zlib
+from collections import Counter
 from typing import Any
 
 from ...core.errors import DamagedError, TruncatedError, UnreadableError
@@ -15,6 +16,7 @@ from .zip_directory import LOCAL_MAGIC, Record, data_offset, inferred_offsets, l
 
 _DESCRIPTOR_MAGIC = b"PK\x07\x08"
 _LOCAL_HEADER_BYTES = 30
+_IN_ZIP64 = 0xFFFFFFFF
 
 
 class OtherZipError(UnreadableError):
@@ -27,9 +29,15 @@ class OtherZipError(UnreadableError):
 
 def read_torch_zip(file: OpenFile, source: Source, start: int = 0, end: int | None = None) -> Index:
     end = source.size if end is None else end
-    listed = read_directory(file, start, end)
+    try:
+        listed = read_directory(file, start, end)
+        if listed is not None:
+            _check_names(file, listed)
+    except DamagedError as error:
+        return _recover(file, source, start, end, Damage(error.code, str(error)))
     if listed is None:
-        return _recover(file, source, start, end)
+        damage = Damage("truncated", f"it ends at byte {end - start:,}, before its zip directory")
+        return _recover(file, source, start, end, damage)
     names = [record.name for record in listed]
     prefix = _torchs_prefix(names)
     if prefix is None:
@@ -43,6 +51,18 @@ def read_torch_zip(file: OpenFile, source: Source, start: int = 0, end: int | No
         if constants := archive.tree("constants", index):
             index.root = {"module": index.root, "constants": constants}
     return index
+
+
+def _check_names(file: OpenFile, records: list[Record]) -> None:
+    """One changed digit in a name would give a tensor another's data, with a checksum that matches."""
+    counts = Counter(record.name for record in records)
+    for record in records:
+        if (
+            counts[record.name] > 1
+            and (local := local_record(file, record.header_offset))
+            and local.name != record.name
+        ):
+            raise DamagedError("its zip directory is malformed")
 
 
 def _known_offsets(file: OpenFile, source: Source, records: list[Record], start: int) -> dict[int, int]:
@@ -120,33 +140,53 @@ class _Archive:
             storage.crc32 = record.crc32
 
 
-def _recover(file: OpenFile, source: Source, start: int, end: int) -> Index:
+def _recover(file: OpenFile, source: Source, start: int, end: int, damage: Damage) -> Index:
     """Read a zip without its directory: the pickle comes first, and gives the size of each record after it."""
     first = local_record(file, start)
     offset = data_offset(file, first) if first else None
     if first is None or offset is None or offset >= end:
         raise TruncatedError("it ends inside its first record")
     if not first.name.endswith("data.pkl") or first.deflated:
+        if damage.code != "truncated":
+            raise DamagedError(damage.message)
         raise TruncatedError("it is a zip whose directory is missing")
     root, at, builder = read_pickle_at(file, source, offset, end)
-    parsed_bytes = at - offset
-    prefix, big_endian = first.name.removesuffix("data.pkl"), False
+    checksum = _checksum_of(file, first, at - offset, at, end)
+    if checksum and checksum != zlib.crc32(read_at(file, offset, at - offset)):
+        raise DamagedError("its record data.pkl does not match its checksum")
+    if checksum is not None:
+        _locate_in_order(file, builder.storages, first.name.removesuffix("data.pkl"), at, end)
+    index = Index(source.path, "torch-zip", root, [source], None, builder.globals, builder.protocol, [damage])
+    index.parsed_bytes = at - offset
+    return index
+
+
+def _locate_in_order(file: OpenFile, storages: dict[str, Storage], prefix: str, at: int, end: int) -> None:
+    """Go from each record to the next, up to the first that is not whole."""
+    # Torch writes storages in the pickle's order, or sorted as text. A record out of turn has a damaged name.
+    expected = zip(storages, sorted(storages), strict=True)
+    big_endian = False
     while (gap := read_at(file, at, 128).find(LOCAL_MAGIC)) >= 0 and (record := local_record(file, at + gap)):
         offset = data_offset(file, record)
         if offset is None or offset > end:
-            break
+            return
         at = offset
         big_endian |= record.name == f"{prefix}byteorder" and read_at(file, at, 3) == b"big"
-        storage = builder.storages.get(record.name.removeprefix(f"{prefix}data/"))
-        if storage is not None:
-            if at + storage.nbytes > end or record.deflated:
-                break
+        if storage := storages.get(record.name.removeprefix(f"{prefix}data/")):
             at += storage.nbytes
-            descriptor = read_at(file, at, 8)
-            if len(descriptor) == 8 and descriptor.startswith(_DESCRIPTOR_MAGIC):
-                record.crc32 = int.from_bytes(descriptor[4:], "little")
-            storage.offset, storage.crc32, storage.big_endian = offset, record.crc32 or None, big_endian
-    damage = Damage("truncated", f"it ends at byte {end - start:,}, before its zip directory")
-    index = Index(source.path, "torch-zip", root, [source], None, builder.globals, builder.protocol, [damage])
-    index.parsed_bytes = parsed_bytes
-    return index
+            checksum = _checksum_of(file, record, storage.nbytes, at, end)
+            if checksum is None or storage.offset is not None or storage.key not in next(expected, ()):
+                return
+            storage.offset, storage.crc32, storage.big_endian = offset, checksum or None, big_endian
+
+
+def _checksum_of(file: OpenFile, record: Record, nbytes: int, data_end: int, end: int) -> int | None:
+    """Zero where none was recorded. None where the record was not finished: a crash can leave zeros in its place."""
+    if record.deflated or data_end > end:
+        return None
+    if not record.has_descriptor:
+        return record.crc32 if record.nbytes in (nbytes, _IN_ZIP64) else None
+    descriptor = read_at(file, data_end, min(8, end - data_end))
+    if len(descriptor) < 8 or not descriptor.startswith(_DESCRIPTOR_MAGIC):
+        return None
+    return int.from_bytes(descriptor[4:], "little")

@@ -14,7 +14,7 @@ from .. import limits
 LOCAL_MAGIC = b"PK\x03\x04"
 _END_MAGIC, _END64_MAGIC, _ENTRY_MAGIC = b"PK\x05\x06", b"PK\x06\x06", b"PK\x01\x02"
 _END, _END64 = struct.Struct("<10xHIIH"), struct.Struct("<32xQQQ")
-_ENTRY, _LOCAL = struct.Struct("<4s4xHH4xIIIHHH8xI"), struct.Struct("<4s4xH4xIIIHH")
+_ENTRY, _LOCAL = struct.Struct("<4s4xHH4xIIIHHH8xI"), struct.Struct("<4s2xHH4xIIIHH")
 _LOCATOR_BYTES, _MAX_COMMENT, _IN_ZIP64, _DEFLATE = 20, 65535, 0xFFFFFFFF, 8
 # The end of a zip with no long comment. For a zip of one tensor, its directory is in there too.
 TAIL_BYTES = 2048
@@ -132,6 +132,6 @@ def local_record(file: OpenFile, offset: int) -> Record | None:
     header = read_at(file, offset, _LOCAL.size)
     if len(header) < _LOCAL.size or not header.startswith(LOCAL_MAGIC):
         return None
-    _, method, crc32, encoded, nbytes, name_bytes, _ = _LOCAL.unpack(header)
+    _, flags, method, crc32, encoded, nbytes, name_bytes, _ = _LOCAL.unpack(header)
     name = read_at(file, offset + _LOCAL.size, name_bytes).decode("utf-8", "replace")
-    return Record(name, offset, nbytes, encoded, crc32, method == _DEFLATE)
+    return Record(name, offset, nbytes, encoded, crc32, method == _DEFLATE, bool(flags & _HAS_DESCRIPTOR))

@@ -4,7 +4,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from ....core.errors import DamagedError, UnreadableError
-from ....core.index import CompoundTensor, Damage, DenseTensor, Index, KeyPath, Source, Storage, contiguous_stride
+from ....core.index import (
+    CompoundTensor,
+    Damage,
+    DenseTensor,
+    Index,
+    KeyPath,
+    Placeholder,
+    Source,
+    Storage,
+    contiguous_stride,
+)
 from ....core.tree import attributes
 from ....storage.file_bytes import expect_small_read, opened, read_at, source_of
 from ... import limits
@@ -84,7 +94,8 @@ class DataFiles:
 
     def read_object(self, name: str, place: Place) -> object:
         if place.offset is None:
-            return None
+            self.index.incomplete.append(Placeholder("<lost>"))
+            return self.index.incomplete[-1]
         with opened(place.source) as file:
             inner = read_torch_zip(file, place.source, place.offset, place.offset + place.nbytes)
         return absorb(self.index, inner, name)
