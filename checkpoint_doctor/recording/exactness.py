@@ -40,6 +40,8 @@ class Value:
     known_as: str | None = field(default=None, metadata=OPTIONAL)
     # Of a dict from names to numbers, such as a vocabulary: a checksum of its first items.
     numbering: int | None = field(default=None, metadata=OPTIONAL)
+    # Whether it is so large that the digest covers only its beginning.
+    is_partial: bool | None = field(default=None, metadata=OPTIONAL)
     # Whether it may be mere bookkeeping, so that only its effect can show that it is training state.
     incidental: bool | None = field(default=None, metadata=OPTIONAL)
 

@@ -6,12 +6,13 @@ from collections.abc import Iterator
 
 import msgspec
 
-from ..core.errors import UnreadableError
+from ..core.errors import TooNewError, UnreadableError
 from .contents import Process, Recording
 from .events import EVENT_TYPES, Census, Ending, Event, Header, Setup, Split, Step
 from .writer import RECORDING_VERSION
 
-_MAX_LINE_BYTES = 16 * 2**20
+# A file whose first line is longer is no recording. Later lines grow with the model, and have no limit.
+_LONGEST_HEADER = 16 * 2**20
 
 
 def read_recording(path: str) -> Recording:
@@ -23,12 +24,10 @@ def read_recording(path: str) -> Recording:
 
 def _assemble(path: str, events: Iterator[tuple[int, Event]]) -> Recording:
     _, header = next(events, (0, None))
-    if not isinstance(header, Header):
+    if not isinstance(header, Header) or header.format_version < 1:
         raise UnreadableError(
             f"{path} is not a recording. Make one with: ckpt-doctor watch --output run.jsonl -- COMMAND"
         )
-    if header.format_version != RECORDING_VERSION:
-        raise UnreadableError(f"{path} is a recording in a newer format. Upgrade checkpoint-doctor.")
     processes: dict[int, Process] = {}
     ending = None
     for pid, event in events:
@@ -60,10 +59,18 @@ def _events(path: str) -> Iterator[tuple[int, Event]]:
         encoding = "utf-16" if binary.read(2) in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
     with open(path, encoding=encoding, errors="replace") as file:
         started = False
-        for number, line in enumerate(iter(lambda: file.readline(_MAX_LINE_BYTES), ""), 1):
+        for number in itertools.count(1):
+            if not (line := file.readline(-1 if started else _LONGEST_HEADER)):
+                return
             if not line.strip():
                 continue
             match _parse(line):
+                # Before its fields are checked, since a later version may have others.
+                case {"event": Header.event_name, "format_version": int(version)} if version > RECORDING_VERSION:
+                    raise TooNewError(
+                        f"{path} is a recording in format version {version}, and this release reads up to "
+                        f"{RECORDING_VERSION}. Upgrade checkpoint-doctor."
+                    )
                 case {"event": str(name), "pid": int(pid)} as fields:
                     started = True
                     if name in EVENT_TYPES:

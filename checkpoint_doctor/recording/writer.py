@@ -7,7 +7,8 @@ import os
 
 from .events import Event
 
-RECORDING_VERSION = 1
+# Version 2 has the events of version 1, with other digests.
+RECORDING_VERSION = 2
 
 
 class Writer:

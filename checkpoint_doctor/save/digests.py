@@ -10,9 +10,9 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from zlib_ng.zlib_ng import crc32
 
 from ..core.memory import CHUNK_BYTES
+from ..live.digests import digest_of_bytes
 from ..stream.origins import origin_of
 
 
@@ -49,10 +49,8 @@ def _contents(tensor: torch.Tensor) -> object:
     # Outermost in memory first, so that any dense tensor is read in one run. An expanded dimension is read once.
     dims = [dim for dim in range(tensor.dim()) if tensor.shape[dim] > 1 and tensor.stride(dim) > 0]
     dims.sort(key=tensor.stride, reverse=True)
-    checksum = 0
-    for piece in _host_pieces(_as_bytes(tensor, dims)):
-        checksum = crc32(piece.numpy().data, checksum)
-    return dims, tensor.is_conj(), tensor.is_neg(), checksum
+    data = _as_bytes(tensor, dims)
+    return dims, tensor.is_conj(), tensor.is_neg(), digest_of_bytes(_host_pieces(data), data.numel())
 
 
 def _as_bytes(tensor: torch.Tensor, dims: list[int]) -> torch.Tensor:

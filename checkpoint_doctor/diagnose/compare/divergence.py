@@ -51,10 +51,16 @@ class _Found:
     findings: list[Finding] = field(default_factory=list)
 
 
-def find_divergence(pairs: list[tuple[Process, Process]]) -> Divergence:
-    """The earliest over the ranks that both runs have."""
+def find_divergence(pairs: list[tuple[Process, Process]], versions: tuple[int, int]) -> Divergence:
+    """The earliest over the ranks that both runs have. `versions` are those of the two recordings' formats."""
     if not all(_fingerprinted(process) for pair in pairs for process in pair):
         return Divergence("To find where the runs diverge, record both with watch --fingerprint.")
+    if (is_old := versions[0] == 1) != (versions[1] == 1):
+        older = "A" if is_old else "B"
+        return _unknown(
+            f"{older} was recorded by an earlier release, with other digests, so whether the runs agree is unknown.",
+            f"Record {older} again with watch --fingerprint.",
+        )
     checks, b_is_later = _resumes(pairs)
     if checks:
         assert checks[0].fresh.stretch is not None
@@ -82,8 +88,15 @@ def find_divergence(pairs: list[tuple[Process, Process]]) -> Divergence:
         )
     else:
         result.sentence = f"{lined_up}They share no step, so whether they agree is unknown."
+        result.findings = _unknown(result.sentence, f"Record more steps of {earlier}.").findings
     result.scope = _scope(checks)
+    if is_old and checks:
+        result.scope += " Both recordings are of format 1, whose digests of state miss some differences."
     return result
+
+
+def _unknown(sentence: str, fix: str) -> Divergence:
+    return Divergence(sentence, findings=[finding("not-comparable", sentence, fix)])
 
 
 def _resumes(pairs: list[tuple[Process, Process]]) -> tuple[list[RankCheck], bool]:

@@ -80,7 +80,8 @@ def diagnose_pair(first: Recording, second: Recording) -> Diff:
     )
     ranks_b = by_rank(second)
     pairs = [(process, ranks_b[rank]) for rank, process in by_rank(first).items() if rank in ranks_b]
-    divergence = find_divergence(pairs or [(process_a, process_b)])
+    versions = first.header.format_version, second.header.format_version
+    divergence = find_divergence(pairs or [(process_a, process_b)], versions)
     result.divergence, result.step_offset = divergence.sentence, divergence.offset
     result.first_divergent_step, result.diverged_first = divergence.step, divergence.cause
     result.steps_compared = divergence.steps_compared

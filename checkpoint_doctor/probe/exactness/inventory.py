@@ -26,7 +26,6 @@ from .values import SEQUENCES, Describer, is_tensor, numbering_of
 _MOST_OBJECTS, _MOST_LOOSE_VALUES, _MOST_ALIASES, _MAX_DEPTH = 30_000, 50_000, 6, 8
 # A longer container is data, unless it holds tensors alone, as the shadow of a large model does.
 _LONG, _LONG_OF_TENSORS = 200, 5_000
-_LARGEST_LOOSE_TENSOR = 2**30
 _MODULE_TABLES = frozenset(vars(torch.nn.Module())) - {"training"}
 _KINDS = {events.SCHEDULER: "scheduler", events.DATA: "data"}
 # What a loader's iterator holds is its workers' business, and differs by timing.
@@ -268,17 +267,15 @@ class Stock:
 
     def _loose_value(self, holder: Holder, path: str, reference: Reference) -> None:
         value = reference.value
-        if is_tensor(value):
-            is_state = any(storage.data_ptr() in self._state_storages for storage in storages_of(value))
-            if is_state or value.numel() > _LARGEST_LOOSE_TENSOR:
-                return
-        described = self._put(holder, path, value, _KINDS.get(holder.role, "attribute"))
-        if described is None and _is_container(value) and holder.values is not None:
-            size = counted(len(value), "item")
-            described = holder.values[path] = Value(kind=_KINDS.get(holder.role, "attribute"), digest=size)
-            described.numbering = numbering_of(value)
-        if described is not None:
+        if is_tensor(value) and any(storage.data_ptr() in self._state_storages for storage in storages_of(value)):
+            return
+        kind = _KINDS.get(holder.role, "attribute")
+        described = self.describer.describe_loose(value, kind)
+        if described is None and _is_container(value):
+            described = Value(kind=kind, digest=counted(len(value), "item"), numbering=numbering_of(value))
+        if described is not None and holder.values is not None:
             described.incidental = True
+            holder.values[path] = described
             self.references[holder.name, path] = reference
 
 

@@ -5,12 +5,12 @@ import functools
 import inspect
 import random
 import sys
-import zlib
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
+from ...live.digests import combined
 from ...recording.exactness import DATA, GENERATOR, MODULE, OBJECT, OPTIMIZER, SCALER, SCHEDULER
 
 _DATA_CLASSES = (torch.utils.data.DataLoader, torch.utils.data.Sampler, torch.utils.data.Dataset)
@@ -95,7 +95,7 @@ def set_whole_state(generator: Any, state: Any) -> None:
 def generator_state(generator: Any) -> object:
     """A tensor for torch's generators, as a script would save it. For the others a checksum."""
     state = whole_state(generator)
-    return state if isinstance(generator, torch.Generator) else zlib.crc32(repr(_with_lists(state)).encode())
+    return state if isinstance(generator, torch.Generator) else combined(_with_lists(state))
 
 
 def _with_lists(state: Any) -> object:

@@ -4,7 +4,6 @@ import dataclasses
 import enum
 import itertools
 import sys
-import zlib
 from collections import deque
 from collections.abc import Iterable
 from typing import Any
@@ -13,17 +12,21 @@ import torch
 
 from ...core.dtypes import dtype_text
 from ...core.text import clip, counted
+from ...live.digests import combined, digest
 from ...live.torch_internals import local_part
 from ...recording.exactness import Value
-from ..tensors import digest, storages_of
+from ..tensors import storages_of
 
 SEQUENCES = (list, tuple, deque, set, frozenset)
 _NUMBERS = (bool, int, float)
 _PLAIN = frozenset({*_NUMBERS, str, type(None), torch.dtype})
 _SAMPLE_SIZE = 12
 _NUMBERED_NAMES = 50
-# Of a longer list or array, which is probably a data set, only this many items are read.
-_MOST_ITEMS, _MOST_ARRAY_ITEMS = 10_000, 2**22
+_LONGEST_TEXT = 200
+# Of a longer list, which is probably a data set, only this many items are read.
+_MOST_ITEMS = 10_000
+# The same for an array, or a tensor that is no module's or optimizer's.
+_MOST_LOOSE_BYTES, _FIRST_ELEMENTS = 2**30, 2**22
 
 
 def is_tensor(value: object) -> bool:
@@ -35,7 +38,7 @@ def _is_waiting(value: object) -> bool:
     return type(value) is not torch.Tensor and type(value) == torch.Tensor  # noqa: E721
 
 
-def _is_numpy(value: object) -> bool:
+def is_numpy(value: object) -> bool:
     numpy = sys.modules.get("numpy")
     return numpy is not None and issubclass(type(value), numpy.ndarray | numpy.generic)
 
@@ -46,10 +49,20 @@ def _number_text(number: float) -> str:
     return repr(number)
 
 
+def _base_of(sequence: Any) -> Any:
+    """Its methods run none of a subclass's code."""
+    return next(base for base in SEQUENCES if issubclass(type(sequence), base))
+
+
 def _items(sequence: Any) -> list[Any]:
-    """By the base class's view, so that none of a subclass's code runs."""
-    base: Any = next(base for base in SEQUENCES if issubclass(type(sequence), base))
-    return [item for _, item in zip(range(_MOST_ITEMS), base.__iter__(sequence), strict=False)]
+    return list(itertools.islice(_base_of(sequence).__iter__(sequence), _MOST_ITEMS))
+
+
+def _as_tensor(array: Any) -> torch.Tensor:
+    """With no copy where it is contiguous. What torch has no dtype for, such as records, counts as its bytes."""
+    flat = sys.modules["numpy"].require(array, requirements="CWE").reshape(-1)
+    is_number = flat.dtype.kind in "biufc" and flat.dtype.isnative and flat.dtype.char not in "gG"
+    return torch.from_numpy(flat if is_number else flat.view("uint8"))
 
 
 def numbering_of(value: object) -> int | None:
@@ -57,7 +70,7 @@ def numbering_of(value: object) -> int | None:
     items = list(itertools.islice(dict.items(value), _NUMBERED_NAMES)) if isinstance(value, dict) else []
     if not items or not all(type(name) is str and type(number) is int for name, number in items):
         return None
-    return zlib.crc32(ascii(sorted(items)).encode())
+    return combined(sorted(items))
 
 
 class Describer:
@@ -75,15 +88,15 @@ class Describer:
         cls = type(value)
         if cls in _NUMBERS:
             return Value(kind=kind, digest=_number_text(value))
-        if cls is str and self.hides_text:
-            return Value(kind=kind, digest=f"#{zlib.crc32(ascii(value).encode()):x}", text="a text")
+        if cls is str and (self.hides_text or len(repr(value)) > _LONGEST_TEXT):
+            return Value(kind=kind, digest=f"#{combined(value):x}", text="a text")
         if cls in _PLAIN or issubclass(cls, enum.Enum):
-            return Value(kind=kind, digest=clip(repr(value), 200))
+            return Value(kind=kind, digest=clip(repr(value), _LONGEST_TEXT))
         if is_tensor(value):
             if id(value) not in self._tensors:
                 self._tensors[id(value)] = value, self._tensor(value)
             return dataclasses.replace(self._tensors[id(value)][1], kind=kind)
-        if _is_numpy(value):
+        if is_numpy(value):
             return self._array(value, kind)
         if issubclass(cls, SEQUENCES):
             return self._flat_sequence(value, kind)
@@ -91,25 +104,40 @@ class Describer:
 
     def _flat_sequence(self, sequence: Any, kind: str) -> Value | None:
         items = _items(sequence)
-        if not all(type(item) in _PLAIN or (_is_numpy(item) and not item.ndim) for item in items):
+        if not all(type(item) in _PLAIN or (is_numpy(item) and not item.ndim) for item in items):
             return None
-        items = [item.item() if _is_numpy(item) else item for item in items]
+        items = [item.item() if is_numpy(item) else item for item in items]
         texts = [_number_text(item) if type(item) in _NUMBERS else repr(item) for item in items]
         if isinstance(sequence, set | frozenset):
             texts.sort()
         whole = f"[{', '.join(texts)}]"
         if len(whole) <= 60 and not (self.hides_text and any(type(item) is str for item in items)):
             return Value(kind=kind, digest=whole)
-        checksum = zlib.crc32(whole.encode(errors="replace"))
-        return Value(kind=kind, digest=f"#{checksum:x}", text=counted(len(items), "item"))
+        length = _base_of(sequence).__len__(sequence)
+        described = Value(kind=kind, digest=f"#{combined(whole, length):x}", text=counted(length, "item"))
+        described.is_partial = length > len(items) or None
+        return described
+
+    def describe_loose(self, value: Any, kind: str) -> Value | None:
+        """For what may be a whole data set."""
+        is_dense = type(value) is torch.Tensor and value.layout == torch.strided and not value.is_nested
+        if not is_dense or value.nbytes <= _MOST_LOOSE_BYTES:
+            return self.describe(value, kind)
+        first = value
+        while first.numel() > _FIRST_ELEMENTS:
+            first = first[0] if len(first) == 1 else first[: len(first) // 2]
+        return dataclasses.replace(self._tensor(first), kind=kind, shape=list(value.shape), is_partial=True)
 
     def _array(self, array: Any, kind: str) -> Value | None:
         if not array.ndim and type(array.item()) in _PLAIN:
             return self.describe(array.item(), kind)
-        if array.dtype.kind not in "biuf":
-            return None
-        first = array.flat[:_MOST_ARRAY_ITEMS]
-        described = self._tensor(torch.from_numpy(first.astype("float32" if first.dtype == "float32" else "float64")))
+        if array.dtype.hasobject:
+            return self._flat_sequence(array.flat[: _MOST_ITEMS + 1].tolist(), kind)
+        # A file that is mapped for reading is the data set.
+        is_partial = array.nbytes > _MOST_LOOSE_BYTES or (type(array).__name__ == "memmap" and array.mode == "r")
+        elements = array.flat[:_FIRST_ELEMENTS] if is_partial else array
+        described = self._tensor(_as_tensor(elements))
+        described.is_partial = (is_partial and array.size > _FIRST_ELEMENTS) or None
         return dataclasses.replace(described, kind=kind, shape=list(array.shape), dtype=str(array.dtype))
 
     def _tensor(self, tensor: torch.Tensor) -> Value:
@@ -138,7 +166,7 @@ class Describer:
                 return digest(tensor)
             except torch.cuda.OutOfMemoryError:
                 self.on_host = True
-        return digest(tensor.cpu())
+        return digest(tensor, on_host=True)
 
     def digest_of(self, tensor: torch.Tensor) -> str:
         return self._tensor(tensor).digest
@@ -146,7 +174,7 @@ class Describer:
     def of_tensors(self, tensors: Iterable[torch.Tensor]) -> tuple[str, list[float]]:
         """One digest for all of them, and their samples."""
         described = [self._tensor(tensor) for tensor in tensors]
-        checksum = zlib.crc32(" ".join(value.digest for value in described).encode())
+        checksum = combined([value.digest for value in described])
         return f"{checksum:x}", [number for value in described for number in value.sample or ()]
 
 

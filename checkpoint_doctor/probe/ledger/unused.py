@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
+from ...live.digests import digest
 from ...live.places import here, rank_of_process
 from ...live.torch_internals import local_part
 from ...recording.ledgers import UnusedGradients, UnusedState
@@ -14,7 +15,6 @@ from ..holders.training import distinct_storages, parameters_of
 from ..recorder.observer import Observer
 from ..recorder.phases import BACKWARD
 from ..recorder.session import Session
-from ..tensors import digest
 from ..torch_internals import parameters_and_buffers
 from .makeup import has_gradient, state_items
 

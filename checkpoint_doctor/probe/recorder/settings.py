@@ -1,14 +1,12 @@
 """The settings that make two runs of one model differ, and digests of a step's values."""
 
-import ctypes
 import warnings
-import zlib
 from collections.abc import Callable, Iterable
 
 import torch
 
 from ...core.dtypes import dtype_text
-from ...live.torch_internals import local_part
+from ...live.digests import combined, digest
 from ...recording.events import Setting
 from ..holders.training import parameters_of, state_entries
 from ..tensors import tensors_in
@@ -95,9 +93,7 @@ def checksum(tensors: Iterable[torch.Tensor | None], start: int = 0) -> int:
     """Computed on the host, so that it allocates nothing on the device that is being measured."""
     for tensor in tensors:
         if tensor is not None:
-            local = local_part(tensor).detach().cpu()
-            dense = local.to_dense().resolve_conj().clone(memory_format=torch.contiguous_format)
-            start = zlib.crc32((ctypes.c_char * dense.nbytes).from_address(dense.data_ptr()), start)
+            start = combined(start, digest(tensor, on_host=True))
     return start
 
 

@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 
-from ..tensors import digest, tensors_in
+from ...live.digests import digest
+from ..tensors import tensors_in
 
 
 def state_digests(model: dict[str, object] | None, optimizer: dict[str, Any] | None) -> dict[str, object]:

@@ -10,8 +10,10 @@ from support import SAMPLES
 
 from checkpoint_doctor import UnreadableError
 from checkpoint_doctor.api.recordings import diff, report
+from checkpoint_doctor.core.errors import TooNewError
+from checkpoint_doctor.recording.events import Step
 from checkpoint_doctor.recording.reader import read_recording
-from checkpoint_doctor.recording.writer import Writer
+from checkpoint_doctor.recording.writer import RECORDING_VERSION, Writer
 from checkpoint_doctor.report.diff import diff_document
 from checkpoint_doctor.report.run import run_document
 from checkpoint_doctor.report.terminal import render_text
@@ -38,7 +40,7 @@ def test_a_recording_that_was_saved_again(path, way):
     ("change", "message"),
     [
         (lambda text: "loss,step\n", "is not a recording"),
-        (lambda text: text.replace('"format_version":1', '"format_version":99'), "Upgrade"),
+        (lambda text: text.replace('"format_version":1', '"format_version":0'), "is not a recording"),
         (lambda text: text.replace('"phases"', '"other"'), "missing or wrong fields"),
         (lambda text: text.replace('"covers":1', '"covers":0'), "missing or wrong fields"),
         (lambda text: text.replace('"step":3', '"step":2'), "out of order"),
@@ -51,6 +53,26 @@ def test_a_bad_recording(path, change, message):
     path.write_text(change(SAMPLE.read_text()))
     with pytest.raises(UnreadableError, match=message):
         report(path)
+
+
+def test_the_next_version_is_too_new_whatever_its_other_fields(path):
+    path.write_text(json.dumps({"event": "recording", "format_version": RECORDING_VERSION + 1, "command": 7}) + "\n")
+    with pytest.raises(TooNewError, match="Upgrade"):
+        read_recording(str(path))
+
+
+def test_what_follows_a_very_long_line_is_read(path):
+    header, rest = SAMPLE.read_text().split("\n", 1)
+    path.write_text("\n".join([header, json.dumps({"event": "y", "pid": 1, "text": "x" * 17 * 2**20}), rest]))
+    assert len(read_recording(str(path)).processes[0].all(Step)) == 4
+
+
+@pytest.mark.parametrize("versions", list(itertools.product([1, 2], repeat=2)))
+def test_only_digests_of_one_version_are_compared(versions):
+    result = diff(*(SAMPLES / f"recording-v{version}.jsonl" for version in versions))
+    is_mixed = versions[0] != versions[1]
+    assert (result.first_divergent_step, result.steps_compared == 0) == (None, is_mixed)
+    assert any(item.code == "not-comparable" for item in result.findings) == is_mixed
 
 
 def test_each_event_is_written_with_the_keys_and_values_of_version_1(path):
