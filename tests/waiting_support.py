@@ -3,15 +3,13 @@
 import pytest
 import torch
 
-from checkpoint_doctor.fixes.waiting import journal, tensor, type_checks
+from checkpoint_doctor.fixes.waiting import journal, tensor
 
 ON_CUDA = pytest.param("cuda", marks=pytest.mark.cuda)
 
 
 def _prepare(mode, monkeypatch):
     monkeypatch.setattr(journal, "MIN_FILE_BYTES", 1024)
-    # Any test module of this process may ask for an exact type, and then nothing would wait.
-    monkeypatch.setattr(type_checks, "_first_check_in", lambda file: None)
     if mode == "cpu, waiting":
         # In use nothing waits for the CPU. This runs the same code where there is no GPU.
         monkeypatch.setattr(tensor, "DEVICE_TYPES", ("cpu",))

@@ -1,6 +1,7 @@
 """ckpt-doctor run"""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -31,6 +32,12 @@ def run(
     from ..fixes.expandable_segments import add_expandable_segments
     from ..launch.start_up_hook import with_cure
 
+    if flag := _flag_that_drops_the_cure(command):
+        print(
+            f"ckpt-doctor: every load is left to torch, because Python's {flag} keeps the cure from starting. "
+            "Leave it out, or call enable_safe_resume() in the script.",
+            file=sys.stderr,
+        )
     environment = with_cure(command)
     if expandable_segments:
         add_expandable_segments(environment)
@@ -39,6 +46,21 @@ def run(
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", error)
         raise UsageError(f"Cannot start {command[0]!r}: {reason}. Give the command as you would type it.") from None
+
+
+def _flag_that_drops_the_cure(command: list[str]) -> str | None:
+    """With these, Python ignores PYTHONPATH or imports no sitecustomize."""
+    if not os.path.basename(command[0]).startswith("python"):
+        return None
+    words = iter(command[1:])
+    for word in words:
+        if found := re.match(r"-[bBdiOPqRsuvx]*([EIS])", word):
+            return f"-{found[1]}"
+        if re.fullmatch(r"-[bBdiOPqRsuvx]*[WX]", word):
+            next(words, None)
+        elif not re.fullmatch(r"-[bBdiOPqRsuvx]+([WX].+)?|-[WX].+", word):
+            break
+    return None
 
 
 def _become(command: list[str], environment: dict[str, str]) -> int:

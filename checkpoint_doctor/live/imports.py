@@ -1,7 +1,6 @@
 """Waiting for the script to import torch and the like, in whichever order it does so."""
 
 import importlib.abc
-import importlib.util
 import sys
 from collections.abc import Callable, Iterator
 from importlib.machinery import ModuleSpec
@@ -10,6 +9,10 @@ from typing import Any
 
 # By the module's name, in the order of registration.
 _callbacks: dict[str, list[Callable[[Any], None]]] = {}
+
+Preparation = Callable[[dict[str, Any]], None]
+# Each is asked about every module that is found. What it gives is called with the module's globals, before that runs.
+before_imports: list[Callable[[ModuleSpec], Preparation | None]] = []
 
 
 def after_import(name: str, callback: Callable[[Any], None]) -> None:
@@ -75,8 +78,8 @@ def _call_back_at_end(name: str, spec: ModuleSpec) -> None:
 class _Loader:
     """Stands in for a module's loader until the module runs. The loader itself may serve other modules too."""
 
-    def __init__(self, spec: ModuleSpec) -> None:
-        self._spec = spec
+    def __init__(self, spec: ModuleSpec, preparations: list[Preparation]) -> None:
+        self._spec, self._preparations = spec, preparations
         self._loader: Any = spec.loader
 
     def __getattr__(self, name: str) -> Any:
@@ -84,24 +87,22 @@ class _Loader:
 
     def exec_module(self, module: ModuleType) -> None:
         self._spec.loader = module.__loader__ = self._loader
+        for prepare in self._preparations:
+            prepare(namespace_of(module))
         self._loader.exec_module(module)
         _call_back(self._spec.name, module)
 
 
 class _Finder(importlib.abc.MetaPathFinder):
-    def __init__(self) -> None:
-        self._finding: set[str] = set()
-
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name not in _callbacks or name in self._finding:
+        if name not in _callbacks and not before_imports:
             return None
-        self._finding.add(name)
-        try:
-            spec: Any = importlib.util.find_spec(name)
-        finally:
-            self._finding.discard(name)
+        later = [finder for finder in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(finder, "find_spec")]
+        spec: Any = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
         if spec is not None and hasattr(spec.loader, "exec_module"):
-            spec.loader = _Loader(spec)
+            preparations = [prepare for ask in before_imports if (prepare := ask(spec))]
+            if preparations or name in _callbacks:
+                spec.loader = _Loader(spec, preparations)
         return spec
 
 

@@ -6,7 +6,8 @@ import subprocess
 import sys
 
 import pytest
-from support import ROOT, doctor, python, script, torchrun
+import torch
+from support import ROOT, assert_same, doctor, python, script, torchrun
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="uses a shell and signals")
 
@@ -71,6 +72,29 @@ def test_a_script_that_also_enables_it_is_cured_once(folder):
     assert our_lines(done) == [CURED]
 
 
+def test_our_own_saves_take_tensors_that_wait(folder, tmp_path, device):
+    body = f"""
+    from checkpoint_doctor import save_checkpoint
+    waiting = sys.modules["_ckpt_doctor_probe.fixes.waiting.tensor"]
+    waiting.DEVICE_TYPES = (device,)
+    def load():
+        checkpoint = torch.load({str(folder / "last.pt")!r}, device, weights_only=True)
+        optimizer.load_state_dict(checkpoint["optimizer"])
+        assert waiting.is_waiting(optimizer.state[model[0].weight]["exp_avg"])
+        return dict(best=checkpoint["model"]["0.bias"])
+    save_checkpoint("a.pt", model, optimizer, extras=load())
+    save_checkpoint("b.pt", model, optimizer, extras=load(), background=True).result()
+    """
+    done = run("--", sys.executable, script(tmp_path, body), cwd=tmp_path, env={"DEVICE": device})
+    assert done.returncode == 0, done.stderr
+    expected = torch.load(folder / "last.pt", "cpu", weights_only=True)
+    for name in ("a.pt", "b.pt"):
+        saved = torch.load(tmp_path / name, weights_only=True)
+        assert saved["best"].device.type == device
+        assert_same(saved["best"], expected["model"]["0.bias"], devices=False)
+        assert_same(saved["optimizer"]["state"], expected["optimizer"]["state"], devices=False)
+
+
 def test_small_loads_get_one_line_at_the_end(tmp_path):
     body = "import torch; torch.save(torch.ones(3), 'a.pt'); [torch.load('a.pt', weights_only=True) for _ in range(3)]"
     assert our_lines(run("--", sys.executable, "-c", body, cwd=tmp_path)) == ["ckpt-doctor: no load needed a cure."]
@@ -96,6 +120,15 @@ def test_without_a_cache_folder_it_warns_and_still_runs(tmp_path):
     done = run("--", "env", "python", "-c", HOOKED, env={"XDG_CACHE_HOME": str(tmp_path / "file")})
     assert done.stdout == "True False\n"
     assert "XDG_CACHE_HOME" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("flags", "named"), [(["-X", "utf8", "-uI"], "-I"), (["-Wignore", "-E"], "-E"), (["-u"], None)]
+)
+def test_it_says_so_where_a_flag_of_python_drops_the_cure(flags, named):
+    done = run("--", sys.executable, *flags, "-c", HOOKED, "-S")
+    assert done.stdout == f"{named is None} False\n"
+    assert [f"Python's {named}" in line for line in our_lines(done)] == ([True] if named else [])
 
 
 def test_input_output_and_status_pass_through():

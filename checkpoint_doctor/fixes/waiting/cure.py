@@ -8,7 +8,7 @@ from .journal import Journal, Outcome
 from .optimizer_state import cure_optimizer_loads
 from .patches import Patches
 from .safetensors_load import cure_safetensors
-from .tensor import parameter_watch
+from .tensor import stop_unless_needed
 from .torch_load import cure_torch_load
 
 # It is kept on torch, since `ckpt-doctor run` and the script each have their own copy of this package.
@@ -33,7 +33,7 @@ class SafeResumeHandle:
             self._journal.is_active = False
             self._patches.undo()
             vars(torch.serialization).pop(_JOURNAL, None)
-            parameter_watch.stop_unless_needed()
+            stop_unless_needed()
 
     def __enter__(self) -> "SafeResumeHandle":
         return self

@@ -16,7 +16,6 @@ from .journal import Journal, Outcome
 from .patches import Patches
 from .private_map import NoPrivateCopy
 from .tensor import WaitingStorage, host_view, is_waiting, storage_of
-from .type_checks import exact_type_check
 
 
 class _StateLoad:
@@ -25,7 +24,15 @@ class _StateLoad:
         # Each parameter's id with a storage of its state, in the saved order, which is the order a fresh run makes.
         self.storages: list[tuple[int, WaitingStorage]] = []
         self.left_because: str | None = None
-        self.type_check = functools.cache(exact_type_check)
+        self._groups: object = None
+        self._group_of: dict[object, dict[str, Any]] = {}
+
+    def own_group(self, param_id: object, groups: Any) -> Any:
+        """Torch searches all saved groups for each tensor's own. Given only that one, it takes linear time."""
+        if groups is not self._groups:
+            self._groups = groups
+            self._group_of = {member: group for group in reversed(groups or ()) for member in group["params"]}
+        return [self._group_of[param_id]] if param_id in self._group_of else groups
 
     def cast(self, plain_cast: Any, param: torch.Tensor, value: torch.Tensor, *args: object, **kwargs: object) -> Any:
         host = host_view(value) if is_waiting(value) else value
@@ -36,9 +43,6 @@ class _StateLoad:
         answer = plain_cast(param, question, *args, **kwargs)
         if answer is question or (answer.dtype, answer.device) == (value.dtype, value.device):
             result = value
-        elif self.type_check():
-            self.left_because = f"{self.type_check()} asks for a tensor's exact type"
-            return plain_cast(param, value, *args, **kwargs)
         else:
             result = self.copies.add(host.to(answer.dtype), answer.device)
         if storage := storage_of(result):
@@ -52,9 +56,12 @@ class _StateLoad:
             self.left_because = str(reason)
         waiting = [(param, storage) for param, storage in self.storages if storage.placed is None]
         # A step makes the state of one group, and then updates that group.
-        for group in optimizer.param_groups if waiting else ():
-            params = set(map(id, group["params"]))
-            storages = [storage for param, storage in waiting if param in params]
+        group_of = {id(param): id(group) for group in optimizer.param_groups for param in group["params"]}
+        by_group: dict[int, list[WaitingStorage]] = {}
+        for param, storage in waiting:
+            if param in group_of:
+                by_group.setdefault(group_of[param], []).append(storage)
+        for storages in by_group.values():
             together = [weakref.ref(storage) for storage in storages]
             for storage in storages:
                 storage.together = together
@@ -91,10 +98,10 @@ def cure_optimizer_loads(patches: Patches, journal: Journal) -> None:
                 journal.add(outcome)
 
     @functools.wraps(plain_cast)
-    def cast(*args: Any, **kwargs: Any) -> Any:
-        if current.load is None:
-            return plain_cast(*args, **kwargs)
-        return current.load.cast(plain_cast, *args, **kwargs)
+    def cast(param: Any, value: Any, param_id: Any, param_groups: Any, *args: Any, **kwargs: Any) -> Any:
+        if (load := current.load) is None:
+            return plain_cast(param, value, param_id, param_groups, *args, **kwargs)
+        return load.cast(plain_cast, param, value, param_id, load.own_group(param_id, param_groups), *args, **kwargs)
 
     patches.replace(optimizer_class, "load_state_dict", load_state_dict)
     patches.replace(optimizer_class, "_process_value_according_to_param_policy", staticmethod(cast))

@@ -1,8 +1,8 @@
 """Storages that are mapped from a copy on disk that no other process can reach.
 
 A mapping of the checkpoint itself would not do: torch.save truncates in place, and the next read would end the process.
-The copy is in unlinked files, each of which goes away with the last storage in it. Writes to a storage stay in the
-process, as they do in ordinary memory.
+Each storage has an unlinked file of its own, which goes away with it. Writes to a storage stay in the process, as they
+do in ordinary memory.
 """
 
 import ctypes
@@ -10,6 +10,7 @@ import mmap
 import os
 import sys
 import tempfile
+import weakref
 from collections.abc import Callable, Iterator
 
 import torch
@@ -26,8 +27,8 @@ from .on_disk import marked
 MIN_MAPPED_BYTES = 16 * KIB
 # As torch aligns its own storages.
 ALIGNMENT = 64
-# Threads that write to one file queue for it, so the copy is in files of about this size.
-_FILE_BYTES = 32 * MIB
+# Linux allows a process 65,530 mappings by default, and everything else in it needs some too.
+_MOST_FILES = 2**14
 _SPARE_BYTES = GIB
 _POPULATE_READ = 22
 
@@ -37,6 +38,13 @@ Span = tuple[int, int]
 
 class NoPrivateCopy(Exception):
     """The message says why, as the end of a sentence."""
+
+
+class _File:
+    """Lives as long as a file is mapped."""
+
+
+_files: "weakref.WeakSet[_File]" = weakref.WeakSet()
 
 
 def map_from_file(source: int, spans: list[Span]) -> list[torch.UntypedStorage]:
@@ -49,7 +57,7 @@ def map_from_file(source: int, spans: list[Span]) -> list[torch.UntypedStorage]:
         return [offset - start for offset, _ in part]
 
     before = os.fstat(source)
-    storages = _map(spans, write, lambda part, span: span[0] + span[1] - part[0][0] <= _FILE_BYTES)
+    storages = _map(spans, write)
     after = os.fstat(source)
     if (before.st_size, before.st_mtime_ns) != (after.st_size, after.st_mtime_ns):
         raise NoPrivateCopy("it changed while it was being read")
@@ -70,7 +78,7 @@ def map_from_memory(storages: list[torch.UntypedStorage]) -> list[torch.UntypedS
         return offsets
 
     spans = [(storage.data_ptr(), storage.nbytes()) for storage in storages if storage.nbytes() >= MIN_MAPPED_BYTES]
-    mapped = iter(_map(spans, write, lambda part, span: sum(nbytes for _, nbytes in [*part, span]) <= _FILE_BYTES))
+    mapped = iter(_map(spans, write))
     return [next(mapped) if storage.nbytes() >= MIN_MAPPED_BYTES else _cloned(storage) for storage in storages]
 
 
@@ -80,19 +88,17 @@ def _cloned(storage: torch.UntypedStorage) -> torch.UntypedStorage:
     return clone
 
 
-def _map(
-    spans: list[Span], write: Callable[[int, list[Span]], list[int]], fits: Callable[[list[Span], Span], bool]
-) -> list[torch.UntypedStorage]:
+def _map(spans: list[Span], write: Callable[[int, list[Span]], list[int]]) -> list[torch.UntypedStorage]:
     """`write` fills one file with some of the spans, and says where each starts in it."""
     if not spans:
         return []
     folder = _folder_with_room(sum(nbytes for _, nbytes in spans))
-    parts = [[spans[0]]]
-    for span in spans[1:]:
-        if fits(parts[-1], span):
-            parts[-1].append(span)
-        else:
-            parts.append([span])
+    # One load takes at most half of the files that are left. Beyond that, neighbours share one.
+    most = (_MOST_FILES - len(_files)) // 2
+    if most < 1:
+        raise NoPrivateCopy("too many tensors wait on disk already")
+    each = -(-len(spans) // most)
+    parts = [spans[start : start + each] for start in range(0, len(spans), each)]
     storages: list[list[torch.UntypedStorage]] = [[] for _ in parts]
 
     def work(numbers: Iterator[int]) -> None:
@@ -102,6 +108,7 @@ def _map(
                 size = os.fstat(file.fileno()).st_size
                 whole = torch.UntypedStorage.from_file(f"/dev/fd/{file.fileno()}", False, size)
             assert isinstance(whole, torch.UntypedStorage)
+            _files.add(vars(whole).setdefault("_private_file", _File()))
             _populate(whole)
             for offset, (_, nbytes) in zip(offsets, parts[number], strict=True):
                 storages[number].append(marked(whole[offset : offset + nbytes]))

@@ -17,7 +17,6 @@ from .patches import Patches
 from .private_map import NoPrivateCopy
 from .survey import is_checkpoint_key
 from .tensor import waiting_device
-from .type_checks import exact_type_check
 
 
 def cure_safetensors(patches: Patches, journal: Journal) -> None:
@@ -33,10 +32,7 @@ def _cured(plain: Any, journal: Journal) -> type:
     class Opener(type):
         def __call__(cls, filename: Any, framework: str, device: object = "cpu", **options: object) -> object:
             target = _device_to_wait_for(filename, framework, device) if journal.is_active else None
-            if target is not None and (line := exact_type_check()):
-                reason = f"{line} asks for a tensor's exact type"
-                journal.add(Outcome("safetensors", os.fsdecode(filename), 0, reason))
-            elif target is not None:
+            if target is not None:
                 on_host = plain(filename, framework, "cpu", **options)
                 if journal.wants_file(any(map(is_checkpoint_key, on_host.keys()))):
                     return _File(on_host, os.fsdecode(filename), target, journal)

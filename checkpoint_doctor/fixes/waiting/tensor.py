@@ -9,6 +9,7 @@ an extension or a collective can be caught, since none of them calls `__torch_fu
 """
 
 import contextlib
+import ctypes
 import functools
 import os
 import sys
@@ -21,14 +22,16 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
+from .call_sites import is_asking_isinstance, is_reading_class
 from .containers import leaves
-from .patches import Patches
-from .type_checks import is_asking_isinstance, is_reading_class
+from .exact_types import ExactTypes
 
 # The kinds of device for which a tensor waits.
 DEVICE_TYPES = ("cuda",)
 
 _STORAGE_KEY = "_waiting_storage"
+# CU_STREAM_CAPTURE_MODE_RELAXED
+_RELAXED_CAPTURE = 2
 # These are the same on the host and on the device.
 _LAYOUT_PROPERTIES = {"shape", "ndim", "dtype", "layout", "nbytes", "itemsize", "requires_grad", "grad_fn", "is_leaf"}
 _LAYOUT_PROPERTIES |= {"is_sparse", "is_quantized", "is_meta", "is_nested"}
@@ -62,11 +65,32 @@ class WaitingStorage:
         if self.placed is None:
             with contextlib.ExitStack() as stack:
                 if self.device.type == "cuda":
+                    if _is_capturing():
+                        stack.enter_context(_beside_capture())
                     # The memory belongs to the stream that allocates it, and the first use may be on any stream.
                     stack.enter_context(torch.cuda.device(self.device))
                     stack.enter_context(torch.cuda.stream(torch.cuda.default_stream(self.device)))
                 self.placed = as_bytes(self.host).to(self.device, copy=True).untyped_storage()
         return self.placed
+
+
+def _is_capturing() -> bool:
+    return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+
+
+@contextlib.contextmanager
+def _beside_capture() -> Iterator[None]:
+    """Lets this thread allocate and copy on another stream while a graph is captured. That stays out of the graph."""
+    if torch.version.hip:
+        exchange = ctypes.CDLL(torch._C.__file__).hipThreadExchangeStreamCaptureMode
+    else:
+        exchange = ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode
+    mode = ctypes.c_int(_RELAXED_CAPTURE)
+    exchange(ctypes.byref(mode))
+    try:
+        yield
+    finally:
+        exchange(ctypes.byref(mode))
 
 
 def as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
@@ -94,7 +118,7 @@ def waiting_device(location: str) -> torch.device | None:
 
 def make_wait(tensor: torch.Tensor, storage: WaitingStorage) -> torch.Tensor:
     """Turns a plain tensor on `storage.host` into one that waits."""
-    parameter_watch.start()
+    _exact_types.start()
     vars(tensor)[_STORAGE_KEY] = storage
     _set_class(tensor, WaitingTensor)
     return tensor
@@ -114,10 +138,13 @@ def storage_of(tensor: torch.Tensor) -> WaitingStorage | None:
 
 
 def host_view(tensor: torch.Tensor) -> torch.Tensor | None:
-    """A waiting tensor's values, to read only. None once its storage is on the device, where it may have changed."""
+    """A waiting tensor's values, to read only.
+
+    None once its storage is on the device, where it may have changed. None too for a graph, which will read it later.
+    """
     with _lock:
         storage = storage_of(tensor)
-        if storage is None or storage.placed is not None:
+        if storage is None or storage.placed is not None or _is_capturing():
             return None
         with _unobserved():
             return view_of(storage.host, tensor, tensor.storage_offset())
@@ -337,31 +364,10 @@ def _add_operators() -> None:
     WaitingTensor.__module__ = "torch"
 
 
-class _ParameterWatch:
-    """nn.Parameter asks `type(data) is torch.Tensor`, which nothing can catch. So it is told to wake its data first."""
-
-    def __init__(self) -> None:
-        self._patches = Patches()
-
-    def start(self) -> None:
-        if self._patches:
-            return
-        plain_new = torch.nn.Parameter.__new__
-
-        @functools.wraps(plain_new)
-        def new(cls: Any, data: Any = None, requires_grad: bool = True) -> object:
-            if is_waiting(data):
-                wake(data)
-            return plain_new(cls, data, requires_grad)
-
-        self._patches.replace(torch.nn.Parameter, "__new__", staticmethod(new))
-
-    def stop_unless_needed(self) -> None:
-        if not _all_storages:
-            self._patches.undo()
-
-
-parameter_watch = _ParameterWatch()
+def stop_unless_needed() -> None:
+    """Tensors that still wait must go on passing for plain ones."""
+    if not _all_storages:
+        _exact_types.stop()
 
 
 def _renew_lock() -> None:
@@ -370,6 +376,7 @@ def _renew_lock() -> None:
 
 
 _add_operators()
+_exact_types = ExactTypes(WaitingTensor, torch.Tensor)
 # Lower numbers are asked first. Two entries must not share one, and two copies of this package may be loaded.
 torch.serialization.register_package(-id(_location_tag), _location_tag, lambda storage, location: None)
 if hasattr(os, "register_at_fork"):

@@ -22,7 +22,6 @@ from .patches import Patches
 from .private_map import ALIGNMENT, MIN_MAPPED_BYTES, NoPrivateCopy, map_from_file
 from .survey import Survey, survey
 from .tensor import WaitingStorage, as_bytes, make_wait, waiting_device
-from .type_checks import exact_type_check
 
 _MAX_PICKLE_BYTES = 2**26
 
@@ -193,7 +192,7 @@ class _Archive:
 
     def choose(self, found: Survey, records: dict[str, zipfile.ZipInfo], map_location: object) -> None:
         """Decides which storages are mapped, and which wait for a device."""
-        device_for, type_check = functools.cache(waiting_device), functools.cache(exact_type_check)
+        device_for = functools.cache(waiting_device)
         for key, saved_on in found.locations.items():
             name, destination = f"data/{key}", _destination(saved_on, map_location)
             if (record := records.get(name)) is None:
@@ -207,8 +206,6 @@ class _Archive:
             offset = self._reader.get_record_offset(name)
             if is_large and (record.compress_type != zipfile.ZIP_STORED or offset % ALIGNMENT):
                 self.left_because = "another program has compressed or repacked it"
-            elif device is not None and type_check():
-                self.left_because = f"{type_check()} asks for a tensor's exact type"
             elif device is not None and key not in found.in_plain_containers:
                 if is_large:
                     self.left_because = "tensors inside pickled objects, such as modules, cannot wait for a GPU"

@@ -4,6 +4,7 @@ import copy
 import gc
 import gzip
 import io
+import itertools
 import os
 import pickle
 import sys
@@ -13,12 +14,13 @@ import pytest
 import safetensors
 import safetensors.torch
 import torch
+from safetensors import safe_open
 from support import MIB, assert_same, plain_save, rezip, train, trained, untrained
 from torch import load as imported_before
 from waiting_support import target, waiting_target, weights  # noqa: F401
 
 from checkpoint_doctor import enable_safe_resume
-from checkpoint_doctor.fixes.waiting import type_checks
+from checkpoint_doctor.fixes.waiting import private_map
 from checkpoint_doctor.fixes.waiting.tensor import is_waiting
 
 # ruff: noqa: F811
@@ -45,6 +47,12 @@ def deleted_mappings():
         return maps.read().count("(deleted)")
 
 
+def deleted_bytes():
+    with open("/proc/self/maps") as maps:
+        spans = [line.split()[0].split("-") for line in maps if line.endswith("(deleted)\n")]
+    return sum(int(end, 16) - int(start, 16) for start, end in spans)
+
+
 @on_linux
 def test_a_file_takes_no_anonymous_memory_even_when_it_is_read(path, cure):
     torch.save({"weight": torch.ones(16 * MIB)}, path)
@@ -63,6 +71,33 @@ def test_the_private_copy_goes_with_its_last_large_tensor(path, cure):
     assert deleted_mappings() == before + 1
     del loaded["weight"]
     assert deleted_mappings() == before
+
+
+@on_linux
+def test_a_kept_tensor_keeps_only_its_own_bytes_on_disk(target, path, cure):
+    torch.save({f"{number}.weight": torch.ones(2**14, device=target) for number in range(30)}, path)
+    gc.collect()
+    before = deleted_bytes()
+    kept = [load(path)["7.weight"] for _ in range(3)]
+    assert 3 * 2**16 <= deleted_bytes() - before < 3 * 2**17
+    assert_same(kept, [torch.ones(2**14, device=target)] * 3)
+
+
+@on_linux
+def test_tensors_share_files_and_are_then_left_to_torch_before_mappings_run_out(path, cure, monkeypatch):
+    saved = {f"{number}.weight": torch.full([2**14], number) for number in range(30)}
+    torch.save(saved, path)
+    gc.collect()
+    before = deleted_mappings()
+    monkeypatch.setattr(private_map, "_MOST_FILES", len(private_map._files) + 16)
+    kept = [load(path) for _ in range(6)]
+    gc.collect()
+    assert deleted_mappings() - before <= 16
+    assert_same(kept, [saved] * 6)
+    assert "too many tensors" in cure.outcomes[-1].left_because
+    del kept
+    load(path)
+    assert cure.outcomes[-1].left_because is None
 
 
 def test_a_tensor_for_the_cpu_is_a_plain_one(path, cure):
@@ -221,28 +256,6 @@ def test_what_cannot_be_made_safe_is_left_to_torch(target, path, monkeypatch, ca
     assert_same(loaded, weights(target))
 
 
-def test_a_script_that_asks_for_the_exact_type_gets_plain_tensors(path, device, monkeypatch, cure):
-    monkeypatch.setattr("checkpoint_doctor.fixes.waiting.tensor.DEVICE_TYPES", (device,))
-    torch.save({"weight": torch.ones(MIB, device=device)}, path)
-    assert type(load(path)["weight"]) is torch.Tensor
-    assert "exact type" in cure.outcomes[0].left_because
-
-
-@pytest.mark.parametrize(
-    ("line", "asks"),
-    [
-        ("if type(state[key]) is not Tensor:", True),
-        ("assert torch.Tensor is type(t)", True),
-        ("issubclass(type(t), torch.Tensor)", True),
-        ("type(t) == torch.Tensor or isinstance(t, Tensor)", False),
-        ("type(t) is DTensor", False),
-    ],
-)
-def test_the_lines_that_ask_for_an_exact_type(tmp_path, line, asks):
-    (tmp_path / "train.py").write_text(f"import torch\n{line}\n")
-    assert type_checks._first_check_in(str(tmp_path / "train.py")) == ("train.py:2" if asks else None)
-
-
 def test_leaving_the_block_puts_torch_back():
     def parts():
         owners = torch.serialization, torch.optim.Optimizer, safetensors, safetensors.torch
@@ -280,6 +293,12 @@ def test_safetensors_wait_and_outlive_their_file(waiting_target, tmp_path, cure)
     assert is_waiting(loaded["weight"])
     saved = weights(waiting_target)
     assert_same([loaded, one, rows], [saved, saved["weight"], saved["other"][2:5]])
+
+
+def test_safe_open_is_cured_where_it_was_imported_before(waiting_target, tmp_path, cure):
+    safetensors.torch.save_file(weights(), tmp_path / "model.safetensors")
+    with safe_open(tmp_path / "model.safetensors", "pt", waiting_target) as file:
+        assert is_waiting(file.get_tensor("weight"))
 
 
 def test_safetensors_load_model_is_cured(waiting_target, tmp_path, cure):
@@ -332,6 +351,30 @@ def test_optimizer_state_is_cast_and_does_not_follow_later_writes_to_its_source(
         saved["state"][0]["exp_avg_sq"].zero_()
     assert is_waiting(state["exp_avg"])
     assert_same([state["exp_avg"], state["exp_avg_sq"]], expected)
+
+
+def test_the_work_of_loading_an_optimizer_is_linear_in_its_groups(waiting_target, path, cure):
+    def lines_run(groups):
+        params = [torch.nn.Parameter(torch.ones(256, device=waiting_target)) for _ in range(groups)]
+        optimizer = torch.optim.SGD([{"params": [param]} for param in params], momentum=0.9)
+        for param in params:
+            optimizer.state[param]["momentum_buffer"] = torch.ones_like(param)
+        torch.save(optimizer.state_dict(), path)
+        saved, lines = load(path), itertools.count()
+
+        def count(frame, event, argument):
+            next(lines)
+            return count if frame.f_code.co_filename.endswith(("optimizer_state.py", "optimizer.py")) else None
+
+        sys.settrace(count)
+        try:
+            optimizer.load_state_dict(saved)
+        finally:
+            sys.settrace(None)
+        assert is_waiting(optimizer.state[params[-1]]["momentum_buffer"])
+        return next(lines)
+
+    assert lines_run(400) < 11 * lines_run(40)
 
 
 @pytest.mark.cuda

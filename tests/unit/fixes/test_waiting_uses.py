@@ -134,6 +134,8 @@ USES = {
         type(t).__name__,
     ),
     "class": lambda t, o: (type(t) == torch.Tensor, t.__class__, hasattr(t, "nothing"), vars(t).copy()),  # noqa: E721
+    "exact class": lambda t, o: (type(t) is torch.Tensor, type(t) is type(o), issubclass(type(t), torch.Tensor)),
+    "legacy class": lambda t, o: (isinstance(t, torch.cuda.FloatTensor), isinstance(o, torch.FloatTensor)),
     "text": lambda t, o: repr(t),
     "length": lambda t, o: len(t),
     "arithmetic": lambda t, o: (t + 1, 2 - t, t**2, -t),
@@ -261,7 +263,9 @@ def test_each_use_can_be_the_first(waiting_target, path, name):  # noqa: F811
         assert first_use() == (True, plain)
 
 
-@pytest.mark.parametrize("name", ["layout", "place", "kind", "copy from", "to", "load", "save", "optimizer"])
+@pytest.mark.parametrize(
+    "name", ["layout", "place", "kind", "exact class", "copy from", "to", "load", "save", "optimizer"]
+)
 def test_the_uses_of_a_resume_leave_a_tensor_waiting(waiting_target, path, name):  # noqa: F811
     torch.save(weights(waiting_target), path)
     with enable_safe_resume(quiet=True):
@@ -335,6 +339,50 @@ def test_the_first_use_may_be_on_another_stream(waiting):
         doubled = loaded * 2
     torch.cuda.synchronize()
     assert_same(doubled, saved * 2)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("waiting_target", ["cuda"], indirect=True)
+@pytest.mark.parametrize("mode", ["global", "thread_local"])
+@pytest.mark.parametrize("use", [torch.Tensor.copy_, torch.Tensor.add_])
+def test_the_first_use_may_be_in_a_graphs_capture(waiting, use, mode):
+    loaded, saved = waiting
+    result, graph = torch.zeros_like(saved), torch.cuda.CUDAGraph()
+    use(result, result)
+    with torch.cuda.graph(graph, capture_error_mode=mode):
+        use(result, loaded)
+    assert_same(loaded, saved)
+    loaded.mul_(2)
+    graph.replay()
+    assert_same(result, saved * 2)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("waiting_target", ["cuda"], indirect=True)
+@pytest.mark.parametrize("map_location", [None, "cpu"])
+def test_a_captured_step_can_be_the_first_to_use_the_state(waiting_target, path, map_location):  # noqa: F811
+    def new():
+        # Large enough that the allocator must ask the driver for more.
+        param = nn.Parameter(torch.ones(2**23, device="cuda"))
+        param.grad = torch.full_like(param, 0.5)
+        return param, torch.optim.Adam([param], capturable=True)
+
+    def go_on():
+        (param, optimizer), graph = new(), torch.cuda.CUDAGraph()
+        optimizer.load_state_dict(torch.load(path, map_location, weights_only=True))
+        waited = is_waiting(optimizer.state[param]["exp_avg"])
+        with torch.cuda.graph(graph):
+            optimizer.step()
+        for _ in range(3):
+            graph.replay()
+        return waited, [param, optimizer.state[param]]
+
+    _, optimizer = new()
+    optimizer.step()
+    torch.save(optimizer.state_dict(), path)
+    _, plain = go_on()
+    with enable_safe_resume(quiet=True):
+        assert_same(go_on(), (True, plain))
 
 
 def test_its_storage_can_be_resized_where_torchs_can(device, path):
