@@ -31,8 +31,17 @@ def is_asking_isinstance(frame: FrameType) -> bool:
 
 
 def is_reading_class(frame: FrameType) -> bool:
-    """Whether the frame spells out `t.__class__`."""
-    return dis.opname[frame.f_code.co_code[frame.f_lasti]] in ("LOAD_ATTR", "LOAD_METHOD")
+    """Whether the frame spells out `t.__class__`, or is in a call of `getattr`."""
+    code, at = frame.f_code.co_code, frame.f_lasti
+    # In code that has run a few times, Python 3.12 points into the cache that follows the instruction.
+    while dis.opname[code[at]] == "CACHE":
+        at -= 2
+    return dis.opname[code[at]] in ("LOAD_ATTR", "LOAD_METHOD") or at in _getattr_calls(frame.f_code)
+
+
+@functools.lru_cache(maxsize=512)
+def _getattr_calls(code: CodeType) -> set[int]:
+    return {offset for arguments in (2, 3) for _, call, _ in _calls(code, "getattr", arguments) for offset in call}
 
 
 @functools.lru_cache(maxsize=4096)

@@ -61,6 +61,11 @@ def test_a_library_sees_a_plain_tensor_which_goes_on_waiting(load, library, body
     assert is_waiting(loaded)
 
 
+@pytest.mark.parametrize("read", [lambda t: t.__class__, lambda t: getattr(t, "__class__", None)])
+def test_the_class_attribute_is_plain_in_code_that_has_run_often(load, read):
+    assert all(read(load()) is torch.Tensor for _ in range(70))
+
+
 def test_a_library_that_was_imported_and_has_run_before_is_reached_and_then_left_as_it_was(library):
     module = library("def asks(value): return type(value) is Tensor")
     before, exact_types = dict(vars(module)), ExactTypes(Exception, torch.Tensor)
