@@ -3,7 +3,7 @@
 Each function takes what `paths.location`, `join` or `split` gave. For a URL the answer is never from a cache, and
 False or FileNotFoundError means that the store said so. Any other failure is a StorageError, which is no OSError.
 
-An object store has no empty folders: one exists while there is a file in it. There is no rename, as stores have none.
+An object store has no empty folders: one exists while there is a file in it. A move there is a copy, and not atomic.
 """
 
 import contextlib
@@ -44,6 +44,22 @@ def names_in(folder: str) -> list[str]:
     return os.listdir(folder)
 
 
+def folders_among(folder: str) -> dict[str, bool]:
+    """Each name in the folder, and whether it is a folder itself, for the price of one listing."""
+    if url := as_url(folder):
+        return {name: status.is_folder for name, status in remote.listing(url).items()}
+    with os.scandir(folder) as found:
+        return {entry.name: entry.is_dir() for entry in found}
+
+
+def links_in(folder: str) -> dict[str, str]:
+    """The path of each symbolic link in the folder, and the real path that it leads to."""
+    if as_url(folder):
+        return {}
+    with os.scandir(folder) as found:
+        return {entry.path: os.path.realpath(entry.path) for entry in found if entry.is_symlink()}
+
+
 def file_size(path: str) -> int:
     """Zero for anything but a file."""
     if url := as_url(path):
@@ -70,6 +86,14 @@ def make_folder(folder: str) -> None:
         remote.make_folder(url)
     else:
         os.makedirs(folder, exist_ok=True)
+
+
+def move(source: str, target: str) -> None:
+    """A file or a folder, to a free name in the same store. Nothing is removed before its copy is whole."""
+    if (url := as_url(source)) and (target_url := as_url(target)):
+        remote.move(url, target_url)
+    else:
+        os.rename(source, target)
 
 
 def remove(path: str) -> None:

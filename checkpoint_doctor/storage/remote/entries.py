@@ -1,10 +1,11 @@
 """What a store has at a URL."""
 
 import contextlib
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from ...core.errors import UsageError
+from ...core.errors import CheckpointError, UsageError
 from ..errors import StorageError
 from ..urls import Url
 from .driver import Driver
@@ -14,6 +15,11 @@ _TIME_KEYS = ("LastModified", "last_modified", "Last-Modified", "mtime", "update
 _VERSION_KEYS = ("ETag", "generation", "etag", "blob_id", "CRC", "modify")
 # A time past this many seconds, the year 5138, is in milliseconds.
 _LATEST_SECONDS = 1e11
+_COPY_SECONDS = 600
+
+
+class UnfinishedCopyError(CheckpointError):
+    """The store took a copy's order, and has not carried it out. Its target may already be emptied."""
 
 
 @dataclass(frozen=True)
@@ -36,19 +42,19 @@ class Status:
         return cls(is_folder, size, written_at_ns, str(version))
 
 
-def _nanoseconds(time: object) -> int:
+def _nanoseconds(when: object) -> int:
     from datetime import datetime
     from email.utils import parsedate_to_datetime
 
-    if isinstance(time, str):
-        text = time
+    if isinstance(when, str):
+        text = when
         with contextlib.suppress(ValueError):
-            time = parsedate_to_datetime(text) if "," in text else datetime.fromisoformat(text.replace("Z", "+00:00"))
-    if isinstance(time, datetime):
-        time = time.timestamp()
-    if not isinstance(time, int | float):
+            when = parsedate_to_datetime(text) if "," in text else datetime.fromisoformat(text.replace("Z", "+00:00"))
+    if isinstance(when, datetime):
+        when = when.timestamp()
+    if not isinstance(when, int | float):
         return 0
-    return int(time * (1e6 if time > _LATEST_SECONDS else 1e9))
+    return int(when * (1e6 if when > _LATEST_SECONDS else 1e9))
 
 
 def status(url: Url) -> Status | None:
@@ -117,6 +123,52 @@ def make_folder(folder: Url) -> None:
         check_bucket(driver)
     else:
         driver.call(lambda: driver.fs.makedirs(driver.path, exist_ok=True))
+
+
+def move(source: Url, target: Url) -> None:
+    """A folder is moved one file at a time."""
+    driver = Driver(source, "moved")
+    found = status_from(driver)
+    if found is None:
+        raise driver.failed("it is gone", "Check what else writes there.")
+    if not found.is_folder:
+        move_file(driver, Driver(target, "written"), found)
+        return
+    make_folder(target)
+    for name in listing(source):
+        move(source.joined(name), target.joined(name))
+    with contextlib.suppress(FileNotFoundError):
+        remove_if_empty(source)
+
+
+def move_file(source: Driver, target: Driver, stored: Status) -> None:
+    from fsspec import AbstractFileSystem
+
+    fs = target.fs
+    if target.is_of("gcsfs") and hasattr(fs, "mv_file"):
+        target.call(lambda: fs.mv_file(source.path, target.path))
+    elif not target.has_buckets and type(fs).mv is not AbstractFileSystem.mv:
+        target.call(lambda: fs.mv(source.path, target.path))
+    else:
+        # fsspec's own `mv` takes `[`, `*` and `?` in a name for a pattern, and does not wait for the copy.
+        target.call(lambda: fs.cp_file(source.path, target.path))
+        _wait_for_copy(source, target, stored)
+        target.call(lambda: fs.rm_file(source.path))
+    source.note_change()
+    # WebHDFS declines to move onto an existing file, and raises nothing.
+    if status_from(source) is not None:
+        raise target.failed("the store did not move the new file into place", "Save under a name that is not taken.")
+
+
+def _wait_for_copy(source: Driver, target: Driver, stored: Status) -> None:
+    started = time.monotonic()
+    while (copied := status_from(target)) is None or copied.size != stored.size:
+        if (waited := time.monotonic() - started) > _COPY_SECONDS:
+            raise UnfinishedCopyError(
+                f"The store has not finished copying to {target.url} after {waited:.0f} s. The whole file is "
+                f"{source.url}: copy it from there now."
+            )
+        time.sleep(min(0.1 + waited / 10, 5))
 
 
 def remove(url: Url) -> None:

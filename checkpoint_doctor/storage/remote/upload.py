@@ -1,12 +1,13 @@
 """Uploading a file so that it appears whole or not at all.
 
-S3 shows an object only once its upload is committed. Other drivers may write in place, as gcsfs does in a zonal
-bucket, so they are given a temporary name, which is moved over the real one at the end.
+S3 and Azure show an object only once its upload is committed. Other drivers may write in place, as gcsfs does in a
+zonal bucket, so they are given a temporary name, which is moved over the real one at the end.
 """
 
 import contextlib
 import io
 import secrets
+import sys
 import time
 from collections.abc import Callable
 from typing import IO, TYPE_CHECKING, Any, cast
@@ -28,6 +29,8 @@ _MOST_PARTS = 9000
 _SUFFIX = ".ckpt-doctor.tmp"
 # An upload to the same name that is younger than this may be another process's, and still going.
 _ABANDONED_AFTER_SECONDS = 3600
+# Earlier releases delete a blob as they start to upload its successor.
+_FIRST_SAFE_ADLFS = (2024, 12)
 
 
 def upload(url: Url, write: Callable[[IO[bytes]], None], expected_bytes: int) -> None:
@@ -38,6 +41,8 @@ def upload(url: Url, write: Callable[[IO[bytes]], None], expected_bytes: int) ->
     try:
         if driver.is_of("s3fs"):
             _upload_and_commit(driver, write, part_bytes)
+        elif driver.is_of("adlfs"):
+            _upload_blocks(driver, write, part_bytes)
         else:
             _upload_and_move(driver, write, part_bytes)
     except FileNotFoundError:
@@ -125,6 +130,18 @@ def _abort_abandoned_uploads(driver: Driver) -> None:
         driver.call(abort)
 
 
+def _upload_blocks(driver: Driver, write: Callable[[IO[bytes]], None], part_bytes: int) -> None:
+    """Closing the file commits its blocks. A move would not do: Azure's copy empties the target, and fills it later."""
+    if sys.modules["adlfs"].version_tuple < _FIRST_SAFE_ADLFS and entries.status_from(driver):
+        raise driver.failed("this adlfs would delete the earlier file first", "Run `pip install --upgrade adlfs`.")
+    file = driver.call(lambda: driver.fs.open(driver.path, "wb", block_size=part_bytes))
+    try:
+        _write_and_close(driver, file, write, part_bytes)
+    finally:
+        # Its destructor would commit whatever had been written.
+        file.closed = True
+
+
 def _upload_and_move(driver: Driver, write: Callable[[IO[bytes]], None], part_bytes: int) -> None:
     folder, name = driver.url.folder_and_name()
     temporary = Driver(folder.joined(f".{name[:48]}.{secrets.token_hex(4)}{_SUFFIX}"))
@@ -135,29 +152,16 @@ def _upload_and_move(driver: Driver, write: Callable[[IO[bytes]], None], part_by
         stored = entries.status_from(temporary)
         if stored is None or stored.size != nbytes:
             raise driver.failed("the store did not keep all that was sent", "Check that it has room.")
-        _move(driver, temporary)
+        entries.move_file(temporary, driver, stored)
+    except entries.UnfinishedCopyError:
+        # The temporary file is now the only whole one.
+        raise
     except BaseException:
         for clean_up in (file.close, lambda: driver.fs.rm_file(temporary.path)):
             with contextlib.suppress(StorageError, FileNotFoundError):
                 driver.call(clean_up)
         raise
     _remove_abandoned_files(folder)
-
-
-def _move(driver: Driver, temporary: Driver) -> None:
-    from fsspec import AbstractFileSystem
-
-    if hasattr(driver.fs, "mv_file"):
-        driver.call(lambda: driver.fs.mv_file(temporary.path, driver.path))
-    elif type(driver.fs).mv is not AbstractFileSystem.mv:
-        driver.call(lambda: driver.fs.mv(temporary.path, driver.path))
-    else:
-        # fsspec's default does the same, but takes `[`, `*` and `?` in a name for a pattern.
-        driver.call(lambda: driver.fs.cp_file(temporary.path, driver.path))
-        driver.call(lambda: driver.fs.rm_file(temporary.path))
-    # WebHDFS declines to move onto an existing file, and raises nothing.
-    if entries.status_from(temporary) is not None:
-        raise driver.failed("the store did not move the new file into place", "Save under a name that is not taken.")
 
 
 def _remove_abandoned_files(folder: Url) -> None:
