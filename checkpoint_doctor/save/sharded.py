@@ -22,6 +22,7 @@ from ..storage.paths import is_remote, join
 from .archive.writer import Writing
 from .contents import Contents
 from .destination import GENERATION, Destination
+from .readable import refuse_unreadable
 from .shard_files import Written, data_file_name, describe, write_items
 
 
@@ -32,6 +33,7 @@ def save_folder(destination: Destination, contents: Contents, ranks: RankGroup, 
             if ranks.writes:
                 _check_all_are_there(destination, written)
                 metadata = pickle.dumps(describe(written, destination.generation))
+                refuse_unreadable(destination.path, metadata)
     except BaseException:
         _discard(destination)
         raise

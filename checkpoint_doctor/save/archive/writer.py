@@ -17,7 +17,8 @@ from ...core.errors import CheckpointError
 from ...core.memory import MAX_THREADS
 from ...core.text import MIB
 from ...storage.atomic import not_saved, replace_file
-from .pickling import Record, records_of
+from ..readable import refuse_unreadable
+from .pickling import Alone, Record, records_of
 from .reading import Reader, Readers, Run
 from .threads import run_on_threads
 from .zip_layout import zip_parts
@@ -44,6 +45,9 @@ def write_values(place: str | IO[bytes], values: list[object], writing: Writing)
         zips = [records_of(value) for value in values]
     except (RuntimeError, KeyError) as error:
         raise not_saved(name, error) from error
+    for value, (index, *_) in zip(values, zips, strict=True):
+        if not isinstance(value, Alone) and isinstance(index.data, bytes):
+            refuse_unreadable(name, index.data)
     sizes = _lay_out(zips)
 
     def write(file: IO[bytes]) -> None:
