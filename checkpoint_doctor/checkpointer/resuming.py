@@ -1,14 +1,24 @@
 """Resuming from the newest checkpoint that every rank can use."""
 
 import json
+import re
 import warnings
 from collections.abc import Callable
 
 from ..core.errors import CheckpointError, DamagedError, TooNewError, UnreadableError, UsageError
 from ..core.text import listing
+from ..formats.layouts.folders import checkpoints_in as checkpoints_by_content
+from ..formats.reader import read_whole_index
+from ..formats.readers.folder_files import StoredFolder
 from ..live.ranks import RankGroup
 from ..resume.result import Resumed
+from ..storage import entries
+from ..storage.paths import join
 from .folder import RunFolder, Saved
+
+_NAMED_LIKE_ONE = re.compile(r".*\.(pt|pth|ckpt|pth\.tar)|checkpoint[-_]\d+|global_step\d+")
+# What was set aside, or was never finished.
+_NO_RUN = re.compile(r"\..*|tmp-checkpoint.*|.*\.(tmp|part|partial)")
 
 
 def checkpoints_in(folder: RunFolder, collective: bool) -> list[Saved]:
@@ -16,14 +26,32 @@ def checkpoints_in(folder: RunFolder, collective: bool) -> list[Saved]:
     ranks = RankGroup(collective)
     with ranks.all_or_none():
         found = folder.newest_first() if ranks.writes else []
-        if ranks.writes and not found and (other := folder.another_runs_checkpoint()):
-            raise UsageError(
-                f"{other} was not written by a Checkpointer, so its step is not known, and the run would start again. "
-                "To go on from it, call safe_resume on it, set checkpoints.step and call checkpoints.save(), once. "
-                "To start again, give another folder."
-            )
+        if ranks.writes and not found:
+            _refuse_another_run(folder.path)
         raw = ranks.broadcast(json.dumps([[saved.step, saved.is_finite] for saved in found]).encode())
     return [Saved(*fields) for fields in json.loads(raw)]
+
+
+def _refuse_another_run(path: str) -> None:
+    """Weights alone are no run. What cannot be read may be one."""
+    if not entries.is_folder(path):
+        return
+    folder = StoredFolder(path)
+    for name in sorted({*checkpoints_by_content(folder), *filter(_NAMED_LIKE_ONE.fullmatch, folder.names)}):
+        if _NO_RUN.fullmatch(name) or Saved.named(name):
+            continue
+        try:
+            index = read_whole_index(join(path, name))
+        except (DamagedError, UnreadableError) as error:
+            raise type(error)(
+                f"{path} may hold a run, which would start again. To do that, move {name} away. {error}"
+            ) from None
+        if index.with_role("optimizer"):
+            raise UsageError(
+                f"{index.path} was not written by a Checkpointer, so its step is not known, and the run would start "
+                "again. To go on from it, call safe_resume on it, set checkpoints.step and call checkpoints.save(), "
+                "once. To start again, give another folder."
+            )
 
 
 def resume_newest(
@@ -37,7 +65,7 @@ def resume_newest(
             continue
         try:
             resumed = resume(path)
-        except CheckpointError as error:
+        except Exception as error:
             if not _all_blame_the_checkpoint(error, collective):
                 raise
             folder.note_damaged(saved)
@@ -52,7 +80,7 @@ def resume_newest(
     )
 
 
-def _all_blame_the_checkpoint(error: CheckpointError, collective: bool) -> bool:
+def _all_blame_the_checkpoint(error: Exception, collective: bool) -> bool:
     """A rank that was only told of another's failure has a plain CheckpointError, and no opinion."""
     opinion = b""
     if type(error) is not CheckpointError:
@@ -63,7 +91,7 @@ def _all_blame_the_checkpoint(error: CheckpointError, collective: bool) -> bool:
         return ranks.broadcast(b"yes" if opinions == {b"yes"} else b"no") == b"yes"
 
 
-def _is_damage(error: CheckpointError) -> bool:
+def _is_damage(error: Exception) -> bool:
     """Going back a checkpoint loses work. It is no answer to a wrong model, a refused read or too old a release."""
     if not isinstance(error, DamagedError | UnreadableError) or isinstance(error, TooNewError):
         return False

@@ -2,8 +2,6 @@
 
 import os
 import signal
-import threading
-import warnings
 from collections.abc import Callable
 from types import FrameType
 
@@ -19,15 +17,12 @@ class StopSignals:
         self._earlier: dict[int, _Handler] = {}
         self._process = os.getpid()
 
+    @property
+    def is_inherited(self) -> bool:
+        """Whether this is a fork of the process that listens."""
+        return os.getpid() != self._process
+
     def listen(self) -> None:
-        if threading.current_thread() is not threading.main_thread():
-            warnings.warn(
-                "Checkpointer was entered outside the main thread, where Python gives no signals. SIGTERM will end "
-                "the process without a save.",
-                stacklevel=3,
-            )
-            return
-        self._process = os.getpid()
         for number in _STOP_SIGNALS:
             self._replace(number, self._note)
 
@@ -41,7 +36,7 @@ class StopSignals:
         self._earlier.setdefault(number, signal.SIG_DFL if earlier is None else earlier)
 
     def _note(self, number: int, _: FrameType | None) -> None:
-        if os.getpid() != self._process:
+        if self.is_inherited:
             # A forked worker has inherited this handler, and its pool must still be able to end it.
             if number == signal.SIGTERM:
                 self.restore()

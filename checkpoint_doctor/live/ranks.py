@@ -13,13 +13,16 @@ from typing import TYPE_CHECKING
 import torch.distributed as dist
 
 from ..core.errors import CheckpointError
+from ..core.text import listing
+from ..core.ticker import Ticker
 from .torch_internals import default_store, store_under
 
 if TYPE_CHECKING:
     from torch._C._distributed_c10d import Store
 
 _PREFIX = "checkpoint-doctor"
-_WARN_AFTER_SECONDS = 120
+_WARN_AFTER_SECONDS = 10
+_PULSES_PER_TIMEOUT = 8
 # A TCPStore drops the connection on a value of over 8 MiB.
 _PART_BYTES = 4 * 2**20
 _ONE_RANK_ONLY = "Every rank must make this call. To call it on one rank only, pass collective=False."
@@ -39,9 +42,10 @@ class RankGroup:
         self.writes = self.rank == 0 or not self.together
         self._call: Store | None = None
         self._meetings = 0
+        self._has_beaten = False
         # Set once the ranks know of a failure. None of them comes to another meeting.
         self._ended = False
-        self._warns_of_waiting = True
+        self._pulse: Ticker | None = None
         # Read now, since a save in the background may outlast the process group.
         self._timeout_seconds = default_store().timeout.total_seconds() if self.together else 0
 
@@ -54,8 +58,11 @@ class RankGroup:
         if not self.together:
             yield
             return
+        is_outermost = self._pulse is None
         try:
             self._store()
+            if is_outermost:
+                self._pulse = Ticker(self._timeout_seconds / _PULSES_PER_TIMEOUT, self._beat)
             try:
                 yield
             except Exception as error:
@@ -74,15 +81,19 @@ class RankGroup:
         except (KeyboardInterrupt, SystemExit):
             self._walk_out(f"Rank {self.rank} was interrupted.")
             raise
+        finally:
+            if is_outermost:
+                self._stop_pulse()
 
     def meet(self) -> None:
         """Wait for every rank, and raise if one of them has failed."""
         if self.together:
             self._meet()
 
-    def expect_long_waits(self) -> None:
-        """For when every rank is known to have made the call, and one may have much to write."""
-        self._warns_of_waiting = False
+    def first(self, text: str) -> str:
+        """The lowest rank's text that is not empty, on every rank."""
+        texts = self.gather(text.encode(errors="replace"))
+        return self.broadcast(next(filter(None, texts), b"")).decode()
 
     def own_store(self) -> "Store":
         """A store that these ranks share with no other call, for keys that they set without meeting."""
@@ -145,25 +156,29 @@ class RankGroup:
         and the store may still hold the keys of workers that died.
         """
         call = self._call = store_under(f"{_PREFIX}/{ticket}")
-        call.add("joined", 1)
+        call.set("joined", "0")
         offered = 0
 
-        def all_joined() -> bool:
+        def absent() -> set[int]:
             nonlocal offered
             newest = int(lobby.get("tickets"))
             if newest != offered:
                 lobby.set("offer", f"{newest} {ticket}")
                 offered = newest
-            return int(call.get("joined")) >= self.world_size
+            return set(range(self.world_size)) - set(map(int, call.get("joined").split()))
 
-        self._wait(all_joined)
+        self._wait_for_callers(absent)
         call.delete_key("joined")
 
     def _join_call(self, lobby: "Store", ticket: int) -> None:
         """An offer that has seen this rank's ticket was made just now, and so not by a worker that has died."""
-        self._wait(lambda: lobby.check(["offer"]) and int(lobby.get("offer").split()[0]) >= ticket)
+
+        def absent() -> set[int]:
+            return set() if lobby.check(["offer"]) and int(lobby.get("offer").split()[0]) >= ticket else {0}
+
+        self._wait_for_callers(absent)
         self._call = store_under(f"{_PREFIX}/{int(lobby.get('offer').split()[1])}")
-        self._call.add("joined", 1)
+        self._call.append("joined", f" {self.rank}")
 
     def _meet(self, own_failure: str | None = None) -> None:
         store = self._store()
@@ -188,19 +203,65 @@ class RankGroup:
             self._ended = True
             raise CheckpointError(message)
 
-    def _wait(self, is_over: Callable[[], bool]) -> None:
-        started, warned = time.monotonic(), not self._warns_of_waiting
-        while not is_over():
-            self._raise_if_one_walked_out()
-            waited = time.monotonic() - started
+    def _wait_for_callers(self, absent: Callable[[], set[int]]) -> None:
+        has_warned = False
+        for waited in self._waiting():
+            if not (ranks := absent()):
+                return
             if waited > self._timeout_seconds:
-                message = f"Rank {self.rank} waited {waited:.0f} s for the other ranks. {_ONE_RANK_ONLY}"
-                self._walk_out(message)
-                raise CheckpointError(message)
-            if waited > _WARN_AFTER_SECONDS and not warned:
-                warnings.warn(f"Rank {self.rank} is still waiting for the other ranks. {_ONE_RANK_ONLY}", stacklevel=2)
-                warned = True
+                self._give_up(f"Rank {self.rank} waited {waited:.0f} s for {_named(ranks)}. {_ONE_RANK_ONLY}")
+            if waited > _WARN_AFTER_SECONDS and not has_warned:
+                warnings.warn(
+                    f"Rank {self.rank} is waiting for {_named(ranks)} to save or resume too. {_ONE_RANK_ONLY}",
+                    stacklevel=1,
+                )
+                has_warned = True
+
+    def _wait(self, is_over: Callable[[], bool]) -> None:
+        """For ranks that have made the call. A write may take any time, so only one whose pulse stops is given up."""
+        pulses: dict[int, int] = {}
+        taken_at = 0.0
+        for waited in self._waiting():
+            if is_over():
+                return
+            if waited - taken_at > self._timeout_seconds / 2:
+                earlier, taken_at = pulses, waited
+                others = set(range(self.world_size)) - {self.rank}
+                pulses = {rank: self._store().add(f"pulse {rank}", 0) for rank in others}
+                if silent := {rank for rank in earlier if pulses[rank] == earlier[rank]}:
+                    self._give_up(f"Rank {self.rank} waited {waited:.0f} s, and {_named(silent)} stopped answering.")
+                if earlier:
+                    warnings.warn(
+                        f"Rank {self.rank} has waited for longer than the process group's timeout, and goes on "
+                        "waiting: the other ranks are alive, and still saving or resuming.",
+                        stacklevel=1,
+                    )
+
+    def _waiting(self) -> Iterator[float]:
+        """Yields the seconds so far, with a pause each time."""
+        started = time.monotonic()
+        while True:
+            yield (waited := time.monotonic() - started)
+            self._raise_if_one_walked_out()
             time.sleep(min(0.001 + waited / 20, 0.5))
+
+    def _give_up(self, reason: str) -> None:
+        self._walk_out(reason)
+        raise CheckpointError(reason)
+
+    def _beat(self) -> None:
+        self._has_beaten = True
+        # The call itself finds out that the store is gone.
+        with suppress(RuntimeError):
+            self._store().add(f"pulse {self.rank}", 1)
+
+    def _stop_pulse(self) -> None:
+        if self._pulse is not None:
+            self._pulse.stop()
+            self._pulse = None
+        if self._has_beaten:
+            with suppress(RuntimeError):
+                self._store().delete_key(f"pulse {self.rank}")
 
     def _raise_if_one_walked_out(self) -> None:
         if self._call is not None and self._call.check(["walked out"]):
@@ -245,3 +306,7 @@ class RankGroup:
         payload = self._read(key)
         self._delete(key)
         return payload
+
+
+def _named(ranks: set[int]) -> str:
+    return f"rank{'s' if len(ranks) > 1 else ''} {listing(sorted(ranks))}"

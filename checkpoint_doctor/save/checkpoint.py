@@ -79,7 +79,7 @@ def save_checkpoint(
 
     Raises:
         CheckpointError: On every rank, if the save failed on any. An earlier checkpoint at `path` is still whole. A
-            failure in the background is raised by the Future, and again by the next save, which then saves nothing.
+            failure in the background is raised by the Future, and again by the next save, once that is written.
     """
     objects = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "scaler": scaler}
     return save(Request(path, objects, others, extras, collective, background))  # type: ignore[arg-type]

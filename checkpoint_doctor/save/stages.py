@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import IO, Any
+from typing import IO, Any, Protocol
 
 from ..core.errors import CheckpointError, UsageError
 from ..core.index import Role
@@ -29,6 +29,14 @@ from .stillness import Stillness
 _BACKGROUND_THREADS = 2
 
 
+class EarlierState(Protocol):
+    """The state of a moment that has passed, which can be saved for as long as `check` does not raise."""
+
+    def collect(self, ranks: RankGroup) -> RankState: ...
+
+    def check(self) -> None: ...
+
+
 @dataclass
 class Request:
     path: PathLike | IO[bytes]
@@ -43,38 +51,55 @@ class Request:
     choose_path: Callable[[RankState, RankGroup, Writing], str] | None = None
     # Called on the rank that commits, once the checkpoint is durable.
     committed: Callable[[], None] = lambda: None
+    # Whether the caller reports a failure in the background, so that the next save need not.
+    has_owner: bool = False
+    # Saved in place of the present state, and in the foreground.
+    earlier: EarlierState | None = None
 
 
 def save(request: Request) -> Future[None] | None:
     with pending.turn_to_save() as interrupts_a_save:
-        earlier_failure = pending.take_failure()
-        ranks = RankGroup(request.collective)
-        if interrupts_a_save and ranks.together:
-            raise UsageError("This save interrupted another, which the other ranks are still in. Nothing was written.")
+        failure = pending.take_failure()
+        try:
+            future, failure_on_any_rank = _save(request, interrupts_a_save, str(failure or ""))
+        except BaseException:
+            if failure is not None:
+                warnings.warn(str(failure), stacklevel=3)
+            raise
+    if failure_on_any_rank:
+        raise CheckpointError(f"{failure_on_any_rank} This save was written.") from failure and failure.__cause__
+    return future
+
+
+def _save(request: Request, interrupts_a_save: bool, failure: str) -> tuple[Future[None] | None, str]:
+    """After a failure it saves in the foreground, since the caller is about to get an error."""
+    ranks = RankGroup(request.collective)
+    if interrupts_a_save and ranks.together:
+        raise UsageError("This save interrupted another, which the other ranks are still in. Nothing was written.")
+    with ranks.all_or_none():
+        place = place_of(request.path)
+        targets = targets_of(request.objects, request.others)
+        check_names(targets, request.extras)
+        source = request.earlier or Stillness(targets)
+        # The ranks meet here. A state_dict() may be a collective, as FSDP1's is, and would wait for a failed rank.
+        failure = ranks.first(failure)
+        is_copy = False
+        if not isinstance(source, Stillness):
+            own = source.collect(ranks)
+        elif request.background and not failure and not interrupts_a_save and not pending.is_exiting():
+            own, is_copy = _collect_a_copy(request, targets, ranks, source)
+        else:
+            own = collect(targets, request.extras or {}, ranks)
+            source.collected()
+        if not is_copy:
+            _finish(request, place, own, ranks, Writing(check=source.check))
+            return pending.finished() if request.background else None, failure
+
+    def finish_in_background() -> None:
         with ranks.all_or_none():
-            if earlier_failure is not None:
-                raise CheckpointError(f"{earlier_failure} This save wrote nothing.") from earlier_failure.__cause__
-            place = place_of(request.path)
-            targets = targets_of(request.objects, request.others)
-            check_names(targets, request.extras)
-            stillness = Stillness(targets)
-            # A state_dict() may be a collective, as FSDP1's is, and would wait for a rank that has already failed.
-            ranks.meet()
-            is_copy = False
-            if request.background and not interrupts_a_save and not pending.is_exiting():
-                own, is_copy = _collect_a_copy(request, targets, ranks, stillness)
-            else:
-                own = collect(targets, request.extras or {}, ranks)
-                stillness.collected()
-            if not is_copy:
-                _finish(request, place, own, ranks, Writing(check=stillness.check))
-                return pending.finished() if request.background else None
+            _finish(request, place, own, ranks, Writing(_BACKGROUND_THREADS))
 
-        def finish_in_background() -> None:
-            with ranks.all_or_none():
-                _finish(request, place, own, ranks, Writing(_BACKGROUND_THREADS))
-
-        return pending.start(finish_in_background)
+    return pending.start(finish_in_background, request.has_owner), ""
 
 
 def _collect_a_copy(
@@ -91,7 +116,7 @@ def _collect_a_copy(
         stillness.check()
         return own, True
     release_kept_memory()
-    warnings.warn(f"Saving in the foreground, since there is no room for a copy of the state: {reason}.", stacklevel=4)
+    warnings.warn(f"Saving in the foreground, since there is no room for a copy of the state: {reason}.", stacklevel=5)
     return own, False
 
 
@@ -100,9 +125,10 @@ def _finish(request: Request, place: Place, own: RankState, ranks: RankGroup, wr
         place = request.choose_path(own, ranks, writing)
     agreement = agree(own, ranks)
     destination = choose_destination(place, own, agreement, ranks)
+    if ranks.together:
+        # A rank that writes no file has no later chance.
+        writing.check()
     contents = assemble(own, agreement, ranks, request.header)
-    # All ranks are here, so a wait from now on is for the disk.
-    ranks.expect_long_waits()
     if destination is not None:
         # Importing torch.distributed.checkpoint takes a second.
         from .sharded import save_folder

@@ -47,7 +47,7 @@ class Stillness:
             if in_handler or frame.f_locals.get("closure") is None:
                 raise UsageError(_FROM_A_STEP)
         if in_handler:
-            warnings.warn(_FROM_A_HANDLER, stacklevel=4)
+            warnings.warn(_FROM_A_HANDLER, stacklevel=5)
         self._has_company = sum(thread.name != THREAD_NAME for thread in threading.enumerate()) > 1
         self._versions: list[tuple[torch.Tensor, int]] = []
         self._samples: list[tuple[Run, bytes]] = []
@@ -74,13 +74,10 @@ class Stillness:
     def _take_samples(self) -> None:
         optimizers = [target for target in self._targets if target.role == "optimizer"]
         for target in optimizers or self._targets:
-            weights = [weight for weight in _weights_of(target) if weight.requires_grad]
-            for weight in weights[:: -max(1, len(weights) // _SAMPLED_TENSORS)]:
-                local = local_part(weight)
-                if _can_sample(local):
-                    run = run_of(local)
-                    run.nbytes = min(run.nbytes, _SAMPLE_BYTES)
-                    self._samples.append((run, _read(run)))
+            for weight in sampled([weight for weight in _weights_of(target) if weight.requires_grad]):
+                run = run_of(local_part(weight))
+                run.nbytes = min(run.nbytes, _SAMPLE_BYTES)
+                self._samples.append((run, _read(run)))
 
     def _refuse_other_steps(self) -> None:
         for thread, top in sys._current_frames().items():
@@ -100,6 +97,12 @@ class Stillness:
             return False
         updated = {id(param) for group in optimizer.param_groups for param in group["params"]}
         return any(id(param) in updated for target in self._targets for param in parameters_of(target))
+
+
+def sampled(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """A few from all over the list, whose values can be read."""
+    tensors = [tensor for tensor in tensors if tensor.requires_grad] or tensors
+    return [item for item in tensors[:: -max(1, len(tensors) // _SAMPLED_TENSORS)] if _can_sample(local_part(item))]
 
 
 def _weights_of(target: Target) -> list[torch.Tensor]:
@@ -129,7 +132,7 @@ def _can_sample(tensor: torch.Tensor) -> bool:
     # Other processes train weights in shared memory all the time, and whoever set that up knows it.
     if not (tensor.is_cuda or (tensor.is_cpu and not tensor.is_shared())):
         return False
-    return tensor.numel() > 0 and tensor.untyped_storage().nbytes() > 0
+    return not tensor.is_quantized and tensor.numel() > 0 and tensor.untyped_storage().nbytes() > 0
 
 
 def _read(run: Run) -> bytes:

@@ -32,7 +32,8 @@ def test_a_full_disk_leaves_the_earlier_file_whole_and_nothing_else(tmp_path):
 
 def test_a_full_disk_costs_a_checkpointer_nothing_that_it_had_saved(tmp_path):
     done = on_a_small_disk(tmp_path, "full_disk_run.py")
-    assert (done.stderr.count(NO_ROOM), done.stdout) == (1, "checkpoint-000000002.pt\n[5.0]\n")
+    # Two warnings, and then the error.
+    assert (done.stderr.count(NO_ROOM), done.stdout) == (3, "checkpoint-000000002.pt\n[5.0]\n")
 
 
 @needs_fsdp2

@@ -1,6 +1,7 @@
 """State that differs by rank: many cases in one launch of two ranks. Each rank writes how each case ended as JSON."""
 
 import datetime
+import errno
 import functools
 import json
 import os
@@ -10,7 +11,7 @@ import threading
 import time
 import traceback
 import warnings
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from unittest import mock
 
@@ -34,6 +35,8 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 from support import Position, assert_same, flip_byte, net, plain_save, train
 
 from checkpoint_doctor import Checkpointer, CheckpointError, safe_resume, save_checkpoint
+from checkpoint_doctor.checkpointer import preemption
+from checkpoint_doctor.formats import reader
 from checkpoint_doctor.live.ranks import RankGroup
 from checkpoint_doctor.live.torch_internals import default_store
 from checkpoint_doctor.save import sharded
@@ -624,6 +627,8 @@ def checkpointed(path, total, during=lambda step, model: None, **options):
             train(model, optimizer, 1)
             during(step, model)
             checkpoints.after_step()
+    # Rank 0 has then given up the folder.
+    dist.barrier()
     return started_at
 
 
@@ -636,7 +641,97 @@ def checkpointer_stops_all_ranks_on_one_ranks_signal(path):
 
         with pytest.raises(SystemExit, match="143"):
             checkpointed(path / str(victim), 10**6, signal_once)
+        dist.barrier()
         assert len(os.listdir(path / str(victim))) == 1
+
+
+def checkpointer_saves_the_last_step_while_one_rank_evaluates(path):
+    """Rank 1 has no signal, and waits in a collective."""
+    model, optimizer = with_optimizer(nn.parallel.DistributedDataParallel(net(device)))
+    with mock.patch.object(preemption, "_PATIENCE_SECONDS", 0.2), pytest.raises(SystemExit, match="143"):  # noqa: SIM117
+        with Checkpointer(path, model, optimizer) as checkpoints:
+            train(model, optimizer, 1)
+            checkpoints.after_step()
+            with torch.no_grad():
+                model.eval()(torch.ones(2, model.module[0].in_features, device=device))
+            if rank == 0:
+                signal.raise_signal(signal.SIGTERM)
+                deadline = time.monotonic() + 30
+                while not (path / "checkpoint-000000001.pt").exists() and time.monotonic() < deadline:
+                    time.sleep(0.02)
+            dist.barrier()
+            checkpoints.wait()
+            train(model, optimizer, 1)
+    assert header(path / "checkpoint-000000001.pt")["world_size"] == 2
+
+
+def checkpointer_saves_the_last_step_only_if_every_rank_has_it(path):
+    for has_gone_on in (False, True):
+        model, optimizer = with_optimizer(fully_sharded(layers(0)) if torch.__version__ >= "2.6" else layers(rank))
+        with pytest.raises(RuntimeError if has_gone_on else SystemExit):  # noqa: SIM117
+            with Checkpointer(path / str(has_gone_on), model, optimizer) as checkpoints:
+                train(model, optimizer, 1)
+                checkpoints.after_step()
+                if has_gone_on and rank == 1:
+                    optimizer.step()
+                signal.raise_signal(signal.SIGTERM)
+                raise RuntimeError("a worker died")
+        dist.barrier()
+        assert os.listdir(path / str(has_gone_on)) == ([] if has_gone_on else ["checkpoint-000000001.pt"])
+
+
+def checkpointer_tries_a_failed_save_again_on_all_ranks(path):
+    write_items, failures = sharded.write_items, [CheckpointError("no room")] * rank
+
+    def fails_once(*arguments):
+        if failures:
+            raise failures.pop()
+        return write_items(*arguments)
+
+    with mock.patch.object(sharded, "write_items", fails_once):
+        checkpointed(path, 19, lambda *_: time.sleep(0.02), every_steps=10)
+    assert 10 < checkpointed(path, 0) < 20
+
+
+def checkpointer_does_not_fall_back_on_one_ranks_read_error(path):
+    checkpointed(path, 4, every_steps=2)
+    error = OSError(errno.ESTALE, "Stale file handle")
+    stale = mock.patch.object(reader, "read_folder", side_effect=error) if rank == 1 else nullcontext()
+    with stale, pytest.raises(CheckpointError, match="Stale file handle"):
+        checkpointed(path, 4)
+
+
+@contextmanager
+def store_timeout(seconds):
+    earlier = default_store().timeout
+    default_store().set_timeout(datetime.timedelta(seconds=seconds))
+    try:
+        yield
+    finally:
+        default_store().set_timeout(earlier)
+
+
+def a_call_outlasts_the_timeout_while_the_ranks_answer(path):
+    for answers in (True, False):
+        with store_timeout(1.5):
+            ranks = RankGroup(collective=True)
+        if not answers:
+            ranks._beat = lambda: None
+        dist.barrier()
+        with nullcontext() if answers else pytest.raises(CheckpointError, match="rank 0 stopped answering"):  # noqa: SIM117
+            with ranks.all_or_none():
+                time.sleep(0 if rank else 2.5)
+                ranks.first("")
+
+
+def a_rank_says_whom_it_waits_for(path):
+    for late in (0, 1):
+        with mock.patch("checkpoint_doctor.live.ranks._WARN_AFTER_SECONDS", 0.1):
+            if rank == late:
+                time.sleep(1)
+            says = pytest.warns(UserWarning, match=f"waiting for rank {late} .*collective=False")
+            with nullcontext() if rank == late else says:
+                save_checkpoint(path, layers(0))
 
 
 def checkpointer_falls_back_on_all_ranks(path):

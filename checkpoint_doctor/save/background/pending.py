@@ -11,7 +11,7 @@ import os
 import threading
 import traceback
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
 
 from ...core.errors import CheckpointError
@@ -22,6 +22,8 @@ class _Write(Future[None]):
     """Knows whether the caller has been told how it ended."""
 
     was_asked = False
+    # A Checkpointer looks after its own, so their failure is not raised by other saves.
+    has_owner = False
 
     def result(self, timeout: float | None = None) -> None:
         self.exception(timeout)
@@ -38,6 +40,7 @@ class _State:
         self.turn = threading.RLock()
         self.saves_under_way = 0
         self.write: _Write | None = None
+        self.owned: list[_Write] = []
 
 
 _state = _State()
@@ -65,14 +68,24 @@ def turn_to_save() -> Iterator[bool]:
             state.saves_under_way -= 1
 
 
+def own_turn() -> "threading.RLock":
+    """While it is held, no other thread saves."""
+    return _state.turn
+
+
 def take_failure() -> CheckpointError | None:
     """Wait for the pending save, if there is one. If it failed, returns the error to raise, to one caller only."""
     if (write := _state.write) is None:
         return None
-    error = write.exception()
+    wait([write])
     if _state.write is write:
         _state.write = None
-    if error is None:
+    return None if write.has_owner else failure_of(write)
+
+
+def failure_of(write: Future[None]) -> CheckpointError | None:
+    """It waits for the write."""
+    if (error := write.exception()) is None:
         return None
     failure = CheckpointError(f"The last save in the background failed: {error}")
     failure.__cause__ = error
@@ -90,9 +103,10 @@ def finished() -> Future[None]:
     return future
 
 
-def start(write: Callable[[], None]) -> Future[None]:
+def start(write: Callable[[], None], has_owner: bool = False) -> Future[None]:
     global _waits_at_exit
     future = _Write()
+    future.has_owner = has_owner
     # It cannot be cancelled: the other ranks count on it.
     future.set_running_or_notify_cancel()
 
@@ -119,16 +133,18 @@ def start(write: Callable[[], None]) -> Future[None]:
         # Ctrl-C may come while start() waits for a thread that does run.
         if thread in threading.enumerate():
             _state.write = future
+            _state.owned = [item for item in (*_state.owned, future) if item.has_owner and not item.was_asked]
         may_begin.set()
     return future
 
 
 def _wait_at_exit() -> None:
     was_handled = _state.write is not None and _state.write.was_asked
-    if (failure := take_failure()) is None:
-        return
-    traceback.print_exception(failure)
-    if was_handled:
+    last = take_failure()
+    missed = [failure for write in _state.owned if not write.was_asked and (failure := failure_of(write))]
+    for failure in filter(None, [*missed, last]):
+        traceback.print_exception(failure)
+    if not missed and (last is None or was_handled):
         return
     if multiprocessing.parent_process() is None:
         atexit.register(_run_exit_handlers_and_fail)

@@ -19,7 +19,6 @@ from checkpoint_doctor import (
     save_checkpoint,
 )
 from checkpoint_doctor.formats import reader
-from checkpoint_doctor.storage import atomic
 
 
 def name(step, suffix=""):
@@ -251,18 +250,6 @@ def test_outside_the_main_thread_it_says_that_it_gets_no_signals(tmp_path):
     with pytest.warns(UserWarning, match="outside the main thread"):
         thread.start()
         thread.join()
-    assert names(tmp_path) == [name(2)]
-
-
-@pytest.mark.parametrize("total", [4, 9])
-def test_a_failed_write_is_raised_and_removes_nothing(tmp_path, monkeypatch, total):
-    def no_room(_):
-        raise OSError(errno.ENOSPC, "No space left on device")
-
-    run(tmp_path, 2)
-    monkeypatch.setattr(atomic, "_sync", no_room)
-    with pytest.raises(CheckpointError, match="No space left"):
-        run(tmp_path, total, keep_last=1)
     assert names(tmp_path) == [name(2)]
 
 

@@ -123,8 +123,9 @@ def test_a_failure_is_raised_by_the_future_and_by_the_next_save(path):
     future = save_checkpoint(path / "inside.pt", *untrained(), background=True)
     with pytest.raises(CheckpointError, match=r"inside\.pt could not be saved"):
         future.result()
-    with pytest.raises(CheckpointError, match=r"in the background failed.*inside\.pt.*This save wrote nothing"):
-        save_checkpoint(path, extras={"step": 1})
+    with pytest.raises(CheckpointError, match=r"in the background failed.*inside\.pt.*This save was written"):
+        save_checkpoint(path, extras={"step": 1}, background=True)
+    assert safe_resume(path).extras == {"step": 1}
     save_checkpoint(path, extras={"step": 2})
     assert safe_resume(path).extras == {"step": 2}
 
