@@ -49,3 +49,16 @@ class AmbiguousError(MismatchError):
 
 class RunError(CheckpointError):
     """A child process that gave nothing to measure."""
+
+
+class ReplacedSettingWarning(UserWarning):
+    """A saved setting, such as the learning rate, replaced the one that the script gave."""
+
+
+def is_failed_read(error: BaseException | None) -> bool:
+    """Whether the system refused or failed a read on the way to this error, which says nothing about the bytes."""
+    while error is not None:
+        if isinstance(error, OSError) and not isinstance(error, FileNotFoundError):
+            return True
+        error = error.__context__
+    return False

@@ -1,22 +1,26 @@
 """The checkpoint in a folder that a run should continue from."""
 
 import re
+import sys
 import warnings
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..core.collector import collector_paused
-from ..core.errors import CheckpointError, UnreadableError, UsageError
+from ..core.errors import CheckpointError, DamagedError, TooNewError, UnreadableError, UsageError, is_failed_read
 from ..core.index import Index
+from ..core.save_threads import wait_for_pending_save
 from ..core.text import listing
 from ..storage import entries
 from ..storage.errors import StorageError
 from ..storage.fetched import in_parallel, threads_for
 from ..storage.paths import PathLike, as_url, for_caller, is_remote, join, location, split
+from ..storage.remote.driver import Driver
 from .layouts import deepspeed
 from .layouts.folders import checkpoints_in
 from .progress import RecordedProgress, read_progress
 from .reader import read_index
+from .readers.distributed_folder import METADATA_NAME
 from .readers.folder_files import StoredFolder, natural_order
 from .scalars import Number, Scalars
 from .verify import verify_data
@@ -26,6 +30,7 @@ _CHECKPOINT_NAME = re.compile(r".*\.(pt|pth|ckpt|safetensors|pth\.tar)|checkpoin
 _UNFINISHED_NAME = re.compile(r"\..*|tmp-checkpoint.*|.*\.(tmp|part|partial)")
 # The name under which a Checkpointer sets apart state that holds NaN or Inf.
 _NON_FINITE_NAME = re.compile(r"checkpoint-\d{9,}-non-finite\.pt")
+_CHECKPOINTER_NAME = re.compile(r"checkpoint-\d{9,}(-non-finite)?\.pt")
 _NUMBER = re.compile(r"\d+\.\d+|\d+")
 
 
@@ -37,6 +42,8 @@ class _Candidate:
     has_optimizer: bool = False
     # Why it cannot be used, as a sentence that starts with its path.
     fault: str | None = None
+    # Set where the fault is the reader's or the disk's, so that the checkpoint may well be whole.
+    obstacle: type[CheckpointError] | None = None
     name: str = field(init=False)
     # Its name with the numbers blanked, and the whole numbers among them. A decimal is a score, and no count.
     pattern: str = field(init=False)
@@ -54,7 +61,7 @@ def latest_checkpoint(folder: PathLike, *, verify: bool = False) -> Path | str |
     Checkpoints are compared by the step that they record, else by the number in names of one pattern, else by the
     time they were written. One with optimizer state is preferred to any of weights only. DeepSpeed's file `latest`
     is followed. One that a Checkpointer named as non-finite is never chosen. It warns when it passes over a later
-    checkpoint, and when step and time disagree.
+    checkpoint that is damaged, and when step and time disagree. It first waits for this process's background save.
 
     Args:
         folder: The folder that directly holds the checkpoints, as a path or a URL. It need not exist yet.
@@ -62,22 +69,19 @@ def latest_checkpoint(folder: PathLike, *, verify: bool = False) -> Path | str |
             its weights or optimizer state hold NaN or Inf.
 
     Returns:
-        The checkpoint's Path, or for a URL its URL as text. None where the folder has no usable one.
+        The checkpoint's Path, or for a URL its URL as text. None where the folder holds no checkpoint.
 
     Raises:
-        CheckpointError: `folder` is a file, or cannot be listed. For a URL, also any request that fails or is refused.
+        CheckpointError: The folder has checkpoints but none is usable, or one that may be the latest is too new for
+            this release or cannot be read. Also where `folder` is a file or cannot be listed, and for a URL any
+            request that fails or is refused.
     """
     root = location(folder)
     if (url := as_url(root)) and url.is_http:
         raise UsageError(f"{root} cannot be listed, as HTTP has no folders. Give safe_resume the URL of one file.")
-    if not entries.exists(root):
+    wait_for_pending_save()
+    if (listed := _listed(root)) is None:
         return None
-    if not entries.is_folder(root):
-        raise UsageError(f"{root} is a file. Give latest_checkpoint the folder that holds the checkpoints.")
-    try:
-        listed = StoredFolder(root)
-    except OSError as error:
-        raise UnreadableError(f"{root} cannot be listed ({error.strerror}). Check its permissions.") from None
     with collector_paused():
         chosen, messages = _choose(listed, verify)
     for message in messages:
@@ -85,31 +89,103 @@ def latest_checkpoint(folder: PathLike, *, verify: bool = False) -> Path | str |
     return None if chosen is None else for_caller(chosen)
 
 
+def _listed(root: str) -> StoredFolder | None:
+    """None only where the folder is known not to exist. os.path.exists is also false for a disk that fails."""
+    is_a_file = UsageError(f"{root} is a file. Give latest_checkpoint the folder that holds the checkpoints.")
+    if url := as_url(root):
+        if not entries.exists(root):
+            _check_repository(Driver(url))
+            return None
+        if not entries.is_folder(root):
+            raise is_a_file
+    try:
+        return StoredFolder(root)
+    except FileNotFoundError:
+        if entries.is_link(root):
+            raise UnreadableError(f"{root} is a link to a folder that is gone. Check that it is mounted.") from None
+        return None
+    except NotADirectoryError:
+        raise is_a_file from None
+    except OSError as error:
+        raise UnreadableError(f"{root} cannot be listed ({error.strerror}). Check its permissions.") from None
+
+
+def _check_repository(driver: Driver) -> None:
+    """The Hub answers alike for a missing folder and for a repository that is misspelt or private."""
+    if driver.is_of("huggingface_hub"):
+        try:
+            driver.call(lambda: driver.fs.resolve_path(driver.path))
+        except FileNotFoundError:
+            raise driver.failed(
+                "there is no such repository or revision, or it is private", "Check its name and the token."
+            ) from None
+
+
 def _choose(folder: StoredFolder, verify: bool) -> tuple[str | None, list[str]]:
     """The path, and what to warn of."""
-    names = {*checkpoints_in(folder), *filter(_CHECKPOINT_NAME.fullmatch, folder.names)}
+    names = _candidate_names(folder)
     messages = []
     tag = deepspeed.latest_name(folder)
     if tag and (tag in names or any(name.startswith("global_step") for name in names)):
         named = _examine(_inside(folder, tag)) if tag in folder.names else None
         if named and verify and not named.fault:
-            named.fault = _data_fault(named.path)
+            _check_data(named)
         if named and not named.fault:
             return named.path, []
+        if named and named.obstacle:
+            return _not_passed_over(named)
         names.discard(tag)
         fault = named.fault if named else f"{tag}: the file `latest` names it, but there is no such checkpoint."
         messages.append(f"Passing over {fault}")
 
-    paths = [_inside(folder, name) for name in names if not _UNFINISHED_NAME.fullmatch(name)]
-    examined = in_parallel(_examine, paths, threads_for(folder.path))
+    examined = in_parallel(_examine, [_inside(folder, name) for name in names], threads_for(folder.path))
     newest_first = sorted(
         filter(None, examined), key=lambda item: (item.written_at_ns, natural_order(item.name)), reverse=True
     )
     while (chosen := _best(newest_first)) and verify:
-        chosen.fault = _data_fault(chosen.path)
+        _check_data(chosen)
         if not chosen.fault:
             break
-    return chosen.path if chosen else None, messages + _warnings(chosen, newest_first)
+    for item in newest_first:
+        if item.obstacle and (chosen is None or _may_be_later(item, chosen)):
+            return _not_passed_over(item)
+    if chosen:
+        return chosen.path, messages + _warnings(chosen, newest_first)
+    if all(_NON_FINITE_NAME.fullmatch(item.name) for item in newest_first) and not messages:
+        return None, [f"Passing over {item.fault}" for item in newest_first]
+    if faults := messages + [str(item.fault) for item in newest_first]:
+        raise DamagedError(
+            f"{folder.path} has checkpoints, but none can be used. To start the run again, move them away. "
+            + " ".join(faults[:3])
+        )
+    return None, []
+
+
+def _candidate_names(folder: StoredFolder) -> set[str]:
+    """Those that are checkpoints by content, and those that are named like one and may be damaged or unreadable."""
+    known = checkpoints_in(folder)
+    patterns = {_NUMBER.sub("#", name) for name in known}
+    names = [name for name in folder.names if _CHECKPOINT_NAME.fullmatch(name) or _NUMBER.sub("#", name) in patterns]
+    return {name for name in names if not _is_unfinished(folder, name)}
+
+
+def _is_unfinished(folder: StoredFolder, name: str) -> bool:
+    """A Checkpointer's sharded save is committed by its metadata, and then marked in case a copy loses that."""
+    if _CHECKPOINTER_NAME.fullmatch(name) and (inside := folder.subfolder(name)):
+        return not {METADATA_NAME, "finished"} & set(inside.names)
+    return bool(_UNFINISHED_NAME.fullmatch(name))
+
+
+def _not_passed_over(item: _Candidate) -> tuple[str, list[str]]:
+    """Going back would lose work that is still there, and on one rank alone it would split the job."""
+    assert item.obstacle is not None
+    message = f"{item.fault} It may be the latest checkpoint, so it is not passed over. To go back, move it away."
+    distributed = sys.modules.get("torch.distributed")
+    has_ranks = distributed is not None and distributed.is_available() and distributed.is_initialized()
+    if item.obstacle is TooNewError or not has_ranks:
+        raise item.obstacle(message)
+    # The other ranks may have read it, and would wait for this one. safe_resume tries again, and raises on all.
+    return item.path, [message]
 
 
 def _inside(folder: StoredFolder, name: str) -> str:
@@ -123,13 +199,8 @@ def _examine(path: str) -> _Candidate | None:
     try:
         index = read_index(path)
         candidate.progress = read_progress(index, Scalars())
-    except StorageError:
-        raise
-    except CheckpointError as error:
-        candidate.fault = str(error)
-        return candidate
-    except OSError as error:
-        candidate.fault = f"{path}: it cannot be read ({error.strerror})."
+    except (CheckpointError, OSError) as error:
+        _note_error(candidate, error)
         return candidate
     if index.damage:
         candidate.fault = f"{path}: {index.damage[0].message}."
@@ -143,21 +214,31 @@ def _examine(path: str) -> _Candidate | None:
     return candidate
 
 
-def _data_fault(path: str) -> str | None:
+def _check_data(candidate: _Candidate) -> None:
+    path = candidate.path
     try:
         index = read_index(path)
         checked = verify_data(index)
-    except StorageError:
-        raise
-    except CheckpointError as error:
-        return f"{path}: {error}"
-    except OSError as error:
-        return f"{path}: it cannot be read ({error.strerror})."
+    except (CheckpointError, OSError) as error:
+        _note_error(candidate, error)
+        return
     if checked.corrupt:
-        return f"{path}: {checked.corrupt[0]} does not match its checksum."
-    if names := [name for name in checked.with_nan + checked.trained_with_inf if _is_trained(index, name)]:
-        return f"{path}: it has non-finite values (NaN or Inf) in {listing(names, 3)}."
-    return None
+        candidate.fault = f"{path}: {checked.corrupt[0]} does not match its checksum."
+    elif names := [name for name in checked.with_nan + checked.trained_with_inf if _is_trained(index, name)]:
+        candidate.fault = f"{path}: it has non-finite values (NaN or Inf) in {listing(names, 3)}."
+
+
+def _note_error(candidate: _Candidate, error: CheckpointError | OSError) -> None:
+    if isinstance(error, StorageError):
+        raise error
+    if isinstance(error, OSError):
+        candidate.fault = f"{candidate.path}: it cannot be read ({error.strerror})."
+    else:
+        candidate.fault = f"{candidate.path}: {str(error).removeprefix(f'{candidate.path}: ')}"
+    if isinstance(error, TooNewError):
+        candidate.obstacle = TooNewError
+    elif is_failed_read(error):
+        candidate.obstacle = UnreadableError
 
 
 def _is_trained(index: Index, name: str) -> bool:
@@ -189,15 +270,19 @@ def _is_ahead(one: _Candidate, other: _Candidate) -> bool:
     return one.pattern == other.pattern and one.numbers > other.numbers
 
 
-def _warnings(chosen: _Candidate | None, newest_first: list[_Candidate]) -> list[str]:
-    if chosen is None:
-        return [f"Passing over {item.fault}" for item in newest_first]
+def _may_be_later(unusable: _Candidate, chosen: _Candidate) -> bool:
+    if unusable.obstacle and not unusable.written_at_ns:
+        # A disk that fails may give no time either.
+        return not _is_ahead(chosen, unusable)
+    return unusable.written_at_ns >= chosen.written_at_ns or _is_ahead(unusable, chosen)
+
+
+def _warnings(chosen: _Candidate, newest_first: list[_Candidate]) -> list[str]:
     messages, newer_but_behind = [], []
     for item in newest_first:
         is_newer = item.written_at_ns > chosen.written_at_ns
         if item.fault:
-            is_earlier = item.written_at_ns < chosen.written_at_ns and not _is_ahead(item, chosen)
-            if not is_earlier:
+            if _may_be_later(item, chosen):
                 messages.append(f"Passing over {item.fault}")
         elif item.has_optimizer == chosen.has_optimizer:
             if is_newer:

@@ -7,6 +7,7 @@ from ...core.errors import TruncatedError, UnreadableError
 from ...core.index import Index
 from ..readers.distributed_folder import is_distributed, read_distributed
 from ..readers.folder_files import Folder, absorb, add_parts, noting_damage, read_part, read_shards
+from ..sections.roles import EMA_NAME
 from . import deepspeed
 
 _ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
@@ -16,6 +17,7 @@ _SINGLE_FILES = (
     *_ADAPTER_FILES,
     "diffusion_pytorch_model.safetensors",
     "diffusion_pytorch_model.bin",
+    "pytorch_lora_weights.safetensors",
 )
 # The first that exists is the weights.
 _WEIGHTS = [
@@ -36,7 +38,8 @@ _TRAINER_FILES = ("trainer_state.json", "training_args.bin")
 
 
 def has_weights(folder: Folder) -> bool:
-    return bool(_weights_name(folder) or _named_adapters(folder)) or any(map(_FSDP_FILE.fullmatch, folder.names))
+    found = _weights_name(folder) or _named_adapters(folder) or _components(folder)
+    return bool(found) or any(map(_FSDP_FILE.fullmatch, folder.names))
 
 
 def is_trainers(folder: Folder) -> bool:
@@ -52,6 +55,21 @@ def _weights_name(folder: Folder) -> str | None:
     has_optimizer = any(name.startswith("optimizer.") for name in folder.names)
     wanted = [*_WEIGHTS, *_PLAIN_WEIGHTS] if has_optimizer else _WEIGHTS
     return next((name for name in wanted if name in folder.names), None)
+
+
+def _components(folder: Folder) -> dict[str, tuple[Folder, str]]:
+    """The models that diffusers' scripts save beside accelerate's files, each in a subfolder such as unet/."""
+    if not _is_accelerates(folder):
+        return {}
+    found = {}
+    for name in filter(str.isprintable, folder.names):
+        inside = folder.subfolder(name)
+        if inside is None or _is_accelerates(inside) or "config.json" not in inside.names:
+            continue
+        # Beside a model that accelerate saved itself, it is an export of that model, unless it is an average.
+        if (weights := _weights_name(inside)) and (not _weights_name(folder) or EMA_NAME.search(name)):
+            found[name] = inside, weights
+    return found
 
 
 def _named_adapters(folder: Folder) -> dict[str, str]:
@@ -91,6 +109,8 @@ def read_hugging_face(folder: Folder) -> Index:
         index.root["model"] = _read_weights(index, folder, weights)
     for name, file in adapters.items():
         _add_adapter(index, folder, name, file)
+    for name, (inside, file) in _components(folder).items():
+        _add_component(index, name, inside, file)
     for name in folder.names:
         if name != weights and (match := _FSDP_FOLDER.fullmatch(name)):
             _add_fsdp_folder(index, folder, match)
@@ -118,6 +138,15 @@ def _add_adapter(index: Index, folder: Folder, name: str, file: str) -> None:
     inside = folder.subfolder(name)
     if inside and "adapter_config.json" in inside.names:
         index.root.setdefault("adapter_configs", {})[name] = read_part(index, folder, f"{name}/adapter_config.json")
+
+
+def _add_component(index: Index, name: str, inside: Folder, file: str) -> None:
+    part = Index(inside.path, "folder", {}, [])
+    part.root = _read_weights(part, inside, file)
+    if EMA_NAME.search(name):
+        # diffusers' EMAModel keeps its step and its decay there.
+        index.root[f"{name}_config"] = read_part(part, inside, "config.json")
+    index.root[name] = absorb(index, part, name)
 
 
 def _add_fsdp_folder(index: Index, folder: Folder, match: re.Match[str]) -> None:

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from ...core.errors import DamagedError, TruncatedError
-from ...core.index import HEADER_KEY, CompoundTensor, Damage, DenseTensor, Index, KeyPath
+from ...core.errors import DamagedError, TooNewError, TruncatedError
+from ...core.index import FORMAT_VERSION, HEADER_KEY, CompoundTensor, Damage, DenseTensor, Index, KeyPath
 from ...core.rank_layout import OTHER_RANKS_KEY, STORED_RANKS_KEY, WORLD_SIZE
 from ...storage.entries import exists, names_in
 from ...storage.file_bytes import opened
@@ -44,6 +44,7 @@ def read_distributed(folder: str, rank: int | None = None) -> Index:
         match index.root.get(HEADER_KEY):
             case (dict() as unsharded,):
                 index.root.update(unsharded)
+                _refuse_newer_version(index)
                 _lift_first_rank(index)
             case _:
                 paths = [entry.path for entry in entries.values()]
@@ -124,9 +125,16 @@ def _restore_numbered_state(root: dict[str, Any], paths: list[KeyPath]) -> None:
             node["state"] = {ids.get(key, key): entry for key, entry in node["state"].items()}
 
 
+def _refuse_newer_version(index: Index) -> None:
+    """Before its layout is judged, since one that this release does not know would look damaged."""
+    version = index.header.get("format_version")
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise TooNewError("its format version is newer than this release reads. Upgrade checkpoint-doctor")
+
+
 def _lift_first_rank(index: Index) -> None:
     """Of sections that each rank wrote for itself, rank 0's take the usual places, and the rest become one section."""
-    if index.damage or STORED_RANKS_KEY not in index.root or index.header.get("format_version") != 2:
+    if index.damage or STORED_RANKS_KEY not in index.root or index.header.get("format_version", 1) < 2:
         return
     by_rank = index.root.pop(STORED_RANKS_KEY)
     if len(by_rank) != index.header[WORLD_SIZE]:
