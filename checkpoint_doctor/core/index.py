@@ -19,7 +19,7 @@ KeyPath = tuple[Any, ...]
 
 # What save_checkpoint writes: the key of its header, and the newest layout that this release reads.
 HEADER_KEY = "checkpoint_doctor"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 # Entries with no more tensor bytes than this count as small: a best score, a mean and a deviation.
 SMALL_BYTES = 2**20
 

@@ -3,6 +3,7 @@
 import warnings
 from typing import Any
 
+from ..core.errors import ReplacedSettingWarning
 from ..core.index import CompoundTensor, Global, Placeholder
 from ..core.tree import walk
 from ..resume.restore import safe_resume
@@ -17,13 +18,9 @@ def resume_part(path: str, **arguments: Any) -> Resumed:
 
     That the file's settings replace the script's is what a framework's users expect, so it stays a note in the result.
     """
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        resumed = safe_resume(path, **{**arguments, **_LEFT_TO_THE_FRAMEWORK})
-    for warning in caught:
-        if str(warning.message) not in resumed.notes:
-            warnings.warn(warning.message, stacklevel=2)
-    return resumed
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", ReplacedSettingWarning)
+        return safe_resume(path, **{**arguments, **_LEFT_TO_THE_FRAMEWORK})
 
 
 def pickled_object(saved: object) -> str | None:

@@ -8,6 +8,7 @@ import torch
 
 from ..core.errors import UsageError
 from ..core.index import Role
+from ..core.names import unwrapped
 from ..core.text import counted
 from ..formats.sections.roles import EMA_NAME
 from .generators import Generator, StatefulGenerator
@@ -84,6 +85,11 @@ def _role_of(name: str, live: object) -> Role:
 def parameter_names(targets: list[Target]) -> dict[torch.Tensor, str]:
     models = [target.live for target in reversed(targets) if target.role == "model"]
     return {param: name for model in models for name, param in model.named_parameters()}
+
+
+def buffer_names(targets: list[Target]) -> set[str]:
+    """Without the parts that wrappers add."""
+    return {unwrapped(name) for target in targets if target.role == "model" for name, _ in target.live.named_buffers()}
 
 
 def parameters_of(target: Target) -> Iterator[torch.Tensor]:

@@ -14,6 +14,7 @@ from .job import Job, Step
 from .models.adapters import comes_with_another
 from .models.step import ModelStep
 from .optimizers.step import OptimizerStep
+from .salvage import require_whole
 from .stateful import GeneratorStep, StatefulStep, is_enabled
 
 
@@ -27,6 +28,10 @@ def choose(job: Job, target: Target, taken: set[KeyPath]) -> tuple[Section, Step
     if target.role == "scaler" and not is_enabled(target.live):
         return None
     candidates = _candidates(job, target, taken)
+    if not candidates:
+        require_whole(job.index, None)
+    for section in candidates:
+        require_whole(job.index, section)
     if len(candidates) == 1:
         return candidates[0], _step(job, target, candidates[0])
     how = "as its name in others" if target.from_others else f"as {target.role}_key="
@@ -52,7 +57,9 @@ def choose(job: Job, target: Target, taken: set[KeyPath]) -> tuple[Section, Step
 
 def _fits(job: Job, target: Target, section: Section) -> bool:
     try:
-        _step(Job(job.index, parameter_names=job.parameter_names, lazy_shapes=dict(job.lazy_shapes)), target, section)
+        trial = Job(job.index, parameter_names=job.parameter_names, lazy_shapes=dict(job.lazy_shapes))
+        trial.matches = dict(job.matches)
+        _step(trial, target, section)
     except MismatchError:
         return False
     return True

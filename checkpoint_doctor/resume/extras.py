@@ -2,16 +2,18 @@
 
 from typing import Any
 
-from ..core.index import HEADER_KEY, SMALL_BYTES, DenseTensor, KeyPath, SavedTensor, Section, dotted
+from ..core.index import HEADER_KEY, SMALL_BYTES, DenseTensor, Index, KeyPath, SavedTensor, Section, dotted
 from ..core.text import listing
 from ..core.tree import named_children, storage_bytes, tensors
+from ..formats.salvage import holds_all
 from .job import Job
 from .values.views import Views
 
 _ABSENT = object()
 
 
-def load_extras(job: Job, taken: list[Section]) -> None:
+def load_extras(job: Job, taken: list[Section]) -> list[str]:
+    """Returns the keys of those that damage has taken."""
     index, result = job.index, job.result
     used = {section.path for section in taken}
     if (declared := index.declared_roles) is not None:
@@ -25,8 +27,17 @@ def load_extras(job: Job, taken: list[Section]) -> None:
             if not section.path and section.node is not index.root:
                 left_out = left_out - {()} | {(key,) for key in section.state}
         entries = _small_parts(index.root, (), left_out, result.skipped)
-    if isinstance(entries, dict):
-        result.extras = _load_together(job, entries)
+    if not isinstance(entries, dict):
+        return []
+    lost = [key for key, node in entries.items() if index.damage and _is_lost(index, node)]
+    result.extras = _load_together(job, {key: node for key, node in entries.items() if key not in lost})
+    return [dotted((key,)) for key in lost]
+
+
+def _is_lost(index: Index, node: object) -> bool:
+    """A file of a folder that cannot be read at all is None in the tree."""
+    is_one_file = [source.path for source in index.sources] == [index.path]
+    return (node is None and not is_one_file) or not holds_all(index, node)
 
 
 def _load_together(job: Job, entries: dict[object, object]) -> dict[object, object]:

@@ -1,16 +1,20 @@
 """What the parts of one safe_resume call share."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import torch
 
+from ..core.dtypes import ITEM_BYTES, is_floating
 from ..core.index import Index
 from .loader import Loader
 from .result import Cast, Resumed
 from .values.receiver import Receiver
+
+if TYPE_CHECKING:
+    from .optimizers.match import StateMatch
 
 
 @dataclass
@@ -23,19 +27,21 @@ class Job:
     result: Resumed = field(default_factory=Resumed)
     # The names of the model's parameters, for matching optimizer state.
     parameter_names: dict[torch.Tensor, str] = field(default_factory=dict)
+    buffer_names: set[str] = field(default_factory=set)
+    # How each optimizer, by its id, was matched to its saved state.
+    matches: "dict[int, StateMatch]" = field(default_factory=dict)
     # The shapes that lazy parameters will have once the weights are restored.
     lazy_shapes: dict[torch.Tensor, tuple[int, ...]] = field(default_factory=dict)
     # The settings that stay as the live objects have them, and those of them that some object turned out to have.
     keep: frozenset[str] = frozenset()
     kept: set[str] = field(default_factory=set)
-    # The notes that are also raised as warnings, once everything is restored.
-    warnings: list[str] = field(default_factory=list)
+    # Raised once everything is restored.
+    warnings: dict[str, type[UserWarning]] = field(default_factory=dict)
 
-    def warn(self, text: str) -> None:
+    def warn(self, text: str, category: type[UserWarning] = UserWarning) -> None:
         """Adds a note that says how training will differ from what the caller expects."""
         self.note(text)
-        if text not in self.warnings:
-            self.warnings.append(text)
+        self.warnings[text] = category
 
     def note(self, text: str) -> None:
         if text not in self.result.notes:
@@ -48,8 +54,16 @@ class Job:
     def receiver(self, name: str, saved: object, held: Callable[[], Iterable[object]]) -> Receiver:
         return Receiver(name, saved, held, self.warn, self.note)
 
-    def report_casts(self, section: str, pairs: Counter[tuple[str, str]]) -> None:
-        self.result.casts += [Cast(section, old, new, count) for (old, new), count in pairs.items() if old != new]
+    def report_casts(self, section: str, pairs: Counter[tuple[str, str]], exact: Container[object] = ()) -> None:
+        """`exact` has the pairs of dtypes between which every value was seen to survive."""
+        for (old, new), count in pairs.items():
+            if old == new:
+                continue
+            self.result.casts.append(Cast(section, old, new, count))
+            is_wider = ITEM_BYTES[new] > ITEM_BYTES[old] and (is_floating(new) or not is_floating(old))
+            if not is_wider and (old, new) not in exact:
+                text = f"{count} tensors of {section} were cast from {old} to {new}, which loses precision."
+                self.warnings[text] = UserWarning
 
 
 class Step(Protocol):

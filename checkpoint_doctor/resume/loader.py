@@ -28,6 +28,9 @@ class Loader:
         self.views = Views()
         # What came back in place of encoded values that cannot be made here, and why.
         self.stand_ins: set[str] = set()
+        # The names of the tensors to scan, and of those that were not finite, with whether they had NaN.
+        self.scanned: set[str] = set()
+        self.non_finite: dict[str, bool] = {}
         self._copies: list[Copy] = []
 
     def is_encoded(self, node: dict[object, object]) -> bool:
@@ -40,8 +43,10 @@ class Loader:
 
     def finish(self) -> None:
         copies, self._copies = self._copies, []
+        for copy in copies:
+            copy.is_scanned = copy.name in self.scanned
         if copies:
-            transfer(copies, self.verify)
+            self.non_finite |= transfer(copies, self.verify)
 
     def begin(
         self,

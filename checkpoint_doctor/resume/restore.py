@@ -8,11 +8,11 @@ from typing import IO, Any, Literal
 import torch
 
 from ..core.collector import collector_paused
-from ..core.dtypes import ITEM_BYTES
 from ..core.errors import AmbiguousError, CheckpointError, DamagedError, MismatchError, UnreadableError, UsageError
 from ..core.index import Section
+from ..core.save_threads import wait_for_pending_save
 from ..core.text import listing
-from ..formats.reader import read_whole_index
+from ..formats.reader import read_index
 from ..live.ranks import RankGroup
 from ..live.targets import Target, parameter_names, targets_of
 from ..storage.errors import StorageError
@@ -21,9 +21,12 @@ from .choose import choose, named_paths
 from .extras import load_extras
 from .job import Job, Step
 from .left_out import report_left_out
+from .models.averages import undo_mmengines_swap
+from .optimizers.outside import outside_step
 from .rank_state import use_own_ranks_state
 from .result import Resumed
 from .rng import RngStep, rng_sections
+from .salvage import report_salvage, require_whole, salvaging
 
 Keys = str | Sequence[str] | None
 _UNCHANGED = "Nothing was changed."
@@ -54,7 +57,7 @@ def safe_resume(
     """Restore the given objects in place from a checkpoint, using no more device memory than a fresh start.
 
     Every object is optional. Each one's section of the checkpoint is found by its structure, or by the key that you
-    give. No code from the file is run.
+    give. No code from the file is run. A file that is cut restores, with a warning, if all that you ask for is whole.
 
     Args:
         path: A checkpoint file or folder, as a path or as a URL such as "s3://bucket/last.pt". It may also be a file
@@ -72,7 +75,8 @@ def safe_resume(
         rng: Whether to restore the random generators. By default, the call that restores an optimizer does.
         placement: When optimizer state reaches the device: "late" is at the first step, and "now" is in this call.
         state_dtype: Whether optimizer state gets its parameter's dtype ("param") or keeps its own ("saved").
-        strict: False loads what fits, and lists the rest in the result.
+        strict: False loads what fits, and lists the rest in the result. That includes an optimizer that was regrouped,
+            or that gained or lost parameters.
         verify: False skips the checksums.
         collective: Whether every rank of torch.distributed makes this call. Pass False for a call on one rank.
         keep: Settings, such as "lr" or "T_max", that stay as the live objects have them.
@@ -92,10 +96,13 @@ def safe_resume(
         others,
         {"model": model_key, "optimizer": optimizer_key, "scheduler": scheduler_key, "scaler": scaler_key},
     )
+    wait_for_pending_save()
     ranks = RankGroup(collective and bool(targets))
     with ranks.all_or_none(), collector_paused():
-        job = Job(read_whole_index(path), strict, verify, placement, state_dtype, keep=kept)
-        with _explained(job, _UNCHANGED):
+        # Another rank may still have been writing.
+        ranks.meet()
+        job = Job(read_index(path), strict, verify, placement, state_dtype, keep=kept)
+        with salvaging(job.index, targets), _explained(job, _UNCHANGED):
             steps = _plan(job, targets, ranks, rng, rng_key, skipped)
     with ranks.all_or_none(), collector_paused():
         changed: list[str] = []
@@ -103,15 +110,8 @@ def safe_resume(
             changed.append(name)
             with _explained(job, _overwritten(changed, targets)):
                 _apply(name, step)
-    for cast in job.result.casts:
-        if ITEM_BYTES[cast.restored] <= ITEM_BYTES[cast.saved]:
-            warnings.warn(
-                f"{cast.count} tensors of {cast.section} were cast from {cast.saved} to {cast.restored}, which "
-                "loses precision.",
-                stacklevel=2,
-            )
-    for text in job.warnings:
-        warnings.warn(text, stacklevel=2)
+    for text, category in job.warnings.items():
+        warnings.warn(text, category, stacklevel=2)
     return job.result
 
 
@@ -143,6 +143,7 @@ def _plan(
     """Everything that can fail without touching the caller's objects."""
     use_own_ranks_state(job, targets, ranks)
     job.parameter_names = parameter_names(targets)
+    undo_mmengines_swap(job, targets)
     named = named_paths(job, targets)
     taken: list[Section] = []
     steps: list[tuple[str, Step]] = []
@@ -160,16 +161,20 @@ def _plan(
             taken.append(chosen[0])
             steps.append((target.name, chosen[1]))
             job.result.restored[target.name] = chosen[0].key
-    if rng or (
-        rng is None
-        and (rng_key or any(item.role == "optimizer" and item.name in job.result.restored for item in targets))
-    ):
+    has_optimizer = any(item.role == "optimizer" and item.name in job.result.restored for item in targets)
+    continues_run = bool(rng or (rng is None and (rng_key or has_optimizer)))
+    if continues_run:
         sections = rng_sections(job, rng_key, bool(rng), taken)
+        for section in sections:
+            require_whole(job.index, section)
         steps.append(("rng", RngStep(job, sections, ranks, targets)))
-    load_extras(job, taken)
+    lost_extras = load_extras(job, taken)
+    report_salvage(job, taken, lost_extras, continues_run)
     report_left_out(job, targets, taken, skip)
     for _, step in steps:
         step.prepare()
+    # With the weights, and so before any optimizer's own load code.
+    steps = outside_step(job, targets, taken) + steps
     has_settings = any(not isinstance(target.live, torch.nn.Module) for target in targets)
     if has_settings and (unknown := job.keep - job.kept):
         raise UsageError(

@@ -31,4 +31,7 @@ class Resumed:
     missing_keys: list[str] = field(default_factory=list)
     unexpected_keys: list[str] = field(default_factory=list)
     mismatched_keys: list[str] = field(default_factory=list)
+    # The optimizers' parameters that got their saved state, and those that start without any.
+    restored_parameters: list[str] = field(default_factory=list)
+    fresh_parameters: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)

@@ -2,6 +2,7 @@
 
 import random
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ import torch
 from ..core.errors import MismatchError
 from ..core.index import SavedTensor, Section, dotted, key_text
 from ..core.text import listing
-from ..core.tree import as_mapping, named_children
+from ..core.tree import as_mapping, named_children, storages
 from ..formats.sections.lookup import section_at
 from ..formats.sections.state_dicts import rng_kind
 from ..live.ranks import RankGroup
@@ -54,6 +55,10 @@ class RngStep:
         self.live_devices = {param.device.type for target in targets for param in parameters_of(target)}
         self.saved_devices = _other_devices(job, sections)
         self.saved = _this_ranks(job, sections, ranks)
+        # With several ranks, the file's weights do not show which GPU was this one's.
+        is_listed = isinstance(self.saved, dict) and isinstance(self.saved.get("cuda"), list | tuple)
+        self.saved_gpus = _saved_gpus(job) if is_listed and ranks.world_size == 1 else []
+        self.gpus = sorted({param.device.index for item in targets for param in parameters_of(item) if param.is_cuda})
         self.states: dict[str, Any] = {}
 
     def prepare(self) -> None:
@@ -79,7 +84,8 @@ class RngStep:
             if isinstance(cuda, torch.Tensor):
                 torch.cuda.set_rng_state(cuda, self.device or "cuda")
             else:
-                torch.cuda.set_rng_state_all(cuda[: torch.cuda.device_count()])
+                for index, state in by_gpu(cuda, self.saved_gpus, self.gpus, torch.cuda.device_count()).items():
+                    torch.cuda.set_rng_state(state, index)
         self.job.result.rng_restored = bool(self.states)
         self._report_unrestored(cuda)
 
@@ -102,9 +108,26 @@ class RngStep:
             )
         elif isinstance(cuda, list | tuple) and len(cuda) > torch.cuda.device_count():
             self.job.note(
-                f"The checkpoint has the CUDA random generators of {len(cuda)} GPUs, and only the first "
+                f"The checkpoint has the CUDA random generators of {len(cuda)} GPUs, and only "
                 f"{torch.cuda.device_count()} are here to restore."
             )
+
+
+def by_gpu(states: Sequence[Any], saved: list[int], live: list[int], count: int) -> dict[int, Any]:
+    """The state for each of `count` GPUs. A generator follows the model from the `saved` GPUs to the `live` ones."""
+    placed = dict(enumerate(states[:count]))
+    if not live and saved and saved[0] >= count:
+        # The model is still on the CPU, and cannot go back to where it was.
+        live = [0]
+    return placed | {new: states[old] for old, new in zip(saved, live, strict=False) if old < len(states)}
+
+
+def _saved_gpus(job: Job) -> list[int]:
+    for role in ("model", "optimizer"):
+        devices = {storage.device for storage in storages([item.state for item in job.index.with_role(role)])}
+        if found := sorted(int(match[1]) for device in devices if (match := re.fullmatch(r"cuda:(\d{1,4})", device))):
+            return found
+    return []
 
 
 def _other_devices(job: Job, sections: list[Section]) -> set[str]:

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from ..core.errors import ReplacedSettingWarning
 from ..core.text import clip, listing
 from .job import Job
 
@@ -50,7 +51,7 @@ def keep_in_group(group: dict[str, Any], kept: dict[str, object]) -> None:
 def replaced_in_groups(
     job: Job, optimizer: object, before: Sequence[dict[str, Any]], after: Sequence[dict[str, Any]]
 ) -> Replaced:
-    names = _constructor_arguments(type(optimizer)) | {"lr"}
+    names = constructor_arguments(type(optimizer)) | {"lr"}
     replaced: Replaced = {}
     for old, new in zip(before, after, strict=False):
         for name in old:
@@ -95,7 +96,7 @@ def replaced_in_state(target: object, live: object, saved: object) -> Replaced:
     """For a scheduler or a scaler, and the schedulers inside it."""
     if not isinstance(live, dict) or not isinstance(saved, dict):
         return {}
-    names = _constructor_arguments(type(target))
+    names = constructor_arguments(type(target))
     replaced: Replaced = {}
     for key in live:
         name = str(key).lstrip("_")
@@ -128,11 +129,12 @@ def report_replaced(job: Job, name: str, replaced: Replaced) -> None:
     changes = [f"{key} ({_text(ours)} here, {_text(theirs)} saved)" for key, (ours, theirs) in replaced.items()]
     job.warn(
         f"The checkpoint replaced {listing(changes, 10)} in {name}, so training goes on with what was saved. "
-        f"To keep yours, pass keep={list(replaced)!r}."
+        f"To keep yours, pass keep={list(replaced)!r}.",
+        ReplacedSettingWarning,
     )
 
 
-def _constructor_arguments(cls: type) -> frozenset[str]:
+def constructor_arguments(cls: type) -> frozenset[str]:
     """A setting is what the caller could have passed. Anything else that an object saves is its progress."""
     constructors = [vars(base).get("__init__") for base in cls.__mro__]
     names = {name for init in constructors if inspect.isfunction(init) for name in inspect.signature(init).parameters}

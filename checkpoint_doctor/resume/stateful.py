@@ -1,5 +1,6 @@
 """Restoring any other object that has load_state_dict: a scheduler, a scaler, a data loader."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -7,12 +8,16 @@ import torch
 
 from ..core.errors import MismatchError
 from ..core.index import Section
-from ..core.text import listing
+from ..core.text import counted, listing
 from ..core.tree import storages
 from ..live.generators import StatefulGenerator
+from ..live.loader_internals import continue_without_drawing, is_stateful_loader
 from ..live.rebuilding import own_attributes
+from ..live.wrappers import unwrap
 from .job import Job
 from .loader import names_a_class
+from .models.averages import with_shadow_parameters
+from .optimizers.regrouped import regrouped_scheduler
 from .settings import keep_in_state, kept_settings, replaced_base_rates, replaced_in_state, report_replaced
 from .values.receiver import is_pickled_code
 from .values.tensors import Place, moved
@@ -28,6 +33,9 @@ class StatefulStep:
         self.state: Any = None
         if section.role == "scheduler" and isinstance(section.state, dict):
             self._check_scheduler_kind(section.state)
+            self.section = dataclasses.replace(section, state=self._for_live_groups(section.state))
+        if section.role == "ema" and isinstance(self.live, dict):
+            self.section = with_shadow_parameters(job, name, self.live, section)
         if section.role == "scaler" and not section.state and is_enabled(target):
             raise MismatchError(
                 f"{section.key!r} was saved by a disabled GradScaler. Leave out {name}, or disable it too."
@@ -55,6 +63,19 @@ class StatefulStep:
                 f"{listing(sorted(theirs)) or 'of no scheduler'}, and this {type(self.target).__name__} has "
                 f"{listing(sorted(ours)) or 'none'}. Build the scheduler as it was when saved."
             )
+
+    def _for_live_groups(self, saved: dict[Any, Any]) -> dict[Any, Any]:
+        optimizer = unwrap(getattr(self.target, "optimizer", None))
+        match = self.job.matches.get(id(optimizer))
+        if match and not match.pairing.is_unchanged:
+            return regrouped_scheduler(self.live, saved, match)
+        ours, theirs = self.live.get("base_lrs"), saved.get("base_lrs")
+        if isinstance(ours, list) and isinstance(theirs, list) and len(ours) != len(theirs):
+            raise MismatchError(
+                f"{self.section.label} is for {counted(len(theirs), 'parameter group')}, and {self.name} has "
+                f"{len(ours)}. Restore it in one call with its optimizer, and pass strict=False."
+            )
+        return saved
 
     def prepare(self) -> None:
         saved, own = self.section.state, None
@@ -91,6 +112,8 @@ class StatefulStep:
         if any(storage.device != "cpu" for storage in storages(self.section.state)):
             self.state = _on_devices_of(self.live, self.state)
         self.target.load_state_dict(self.state)
+        if is_stateful_loader(self.target):
+            continue_without_drawing(self.target, self.name)
 
 
 class GeneratorStep:

@@ -14,6 +14,7 @@ from ..core.rank_layout import is_running_statistic
 from ..core.text import listing
 from ..core.tree import walk
 from ..live import generators
+from ..live.outside_parameters import OUTSIDE_PARAMETERS_KEY, holder_of, key_of, outside_parameters
 from ..live.parallel_internals import broadcast_buffers, fsdp1_units, is_zero, whole_fsdp1_weights, zero_own_state
 from ..live.plain_values import TAG, to_plain
 from ..live.ranks import RankGroup
@@ -32,8 +33,8 @@ class SectionState:
     has_dtensors: bool = False
     # An optimizer that has the state of only some parameters on each rank, as ZeroRedundancyOptimizer has.
     is_partitioned: bool = False
-    # An optimizer's parameters by name, a list for each group.
-    parameter_names: list[list[str]] | None = None
+    # An optimizer's parameters by name, a list for each group. One that is outside the models has none.
+    parameter_names: list[list[str | None]] | None = None
     # A module's buffers, without the wrappers' parts in their names, and whether DDP broadcasts each.
     buffers: dict[str, bool] = field(default_factory=dict)
 
@@ -74,7 +75,7 @@ class RankState:
 def check_names(targets: list[Target], extras: object) -> None:
     if extras is not None and not (isinstance(extras, dict) and all(isinstance(key, str) for key in extras)):
         raise UsageError('extras must be a dict with text keys, such as {"epoch": 3}. Nothing was written.')
-    refuse_repeats([HEADER_KEY, "rng", *(target.name for target in targets), *(extras or {})])
+    refuse_repeats([HEADER_KEY, OUTSIDE_PARAMETERS_KEY, "rng", *(target.name for target in targets), *(extras or {})])
 
 
 def refuse_repeats(names: list[str]) -> None:
@@ -93,10 +94,18 @@ def collect(
 ) -> RankState:
     """`on_state` gets each state dict as soon as it is there, and then the extras."""
     states = {}
-    for target in targets:
+
+    def take(target: Target) -> None:
         with saving():
             states[target.name] = to_plain(_state_dict(target, ranks), target.name, for_torch=True)
         on_state(states[target.name])
+
+    for target in targets:
+        take(target)
+    # Only now, since FSDP has the optimizer's parameters back in its modules once it has given a state dict.
+    if outside := _outside_the_modules(targets):
+        take(outside)
+        targets = [*targets, outside]
     names = parameter_names(targets)
     sections = {target.name: _section(target, states[target.name], names, ranks) for target in targets}
     if ranks.world_size > 1 and not ranks.together and any(section.has_dtensors for section in sections.values()):
@@ -107,6 +116,16 @@ def collect(
     on_state(plain_extras)
     rng = generators.capture(cuda_device(targets), one_gpu=ranks.world_size > 1)
     return RankState(sections, plain_extras, to_plain(rng, "rng"))
+
+
+def _outside_the_modules(targets: list[Target]) -> Target | None:
+    parameters = {
+        key_of(target.name, position): param
+        for target in targets
+        if target.role == "optimizer"
+        for position, param in outside_parameters(target, targets).items()
+    }
+    return Target(OUTSIDE_PARAMETERS_KEY, "other", holder_of(parameters)) if parameters else None
 
 
 def _section(target: Target, state: object, names: dict[torch.Tensor, str], ranks: RankGroup) -> SectionState:
@@ -121,8 +140,8 @@ def _section(target: Target, state: object, names: dict[torch.Tensor, str], rank
             section.buffers[unwrapped(name)] = id(buffer) in broadcast
     if target.role == "optimizer":
         groups = getattr(live, "param_groups", [])
-        if groups and all(param in names for group in groups for param in group["params"]):
-            section.parameter_names = [[names[param] for param in group["params"]] for group in groups]
+        if any(param in names for group in groups for param in group["params"]):
+            section.parameter_names = [[names.get(param) for param in group["params"]] for group in groups]
         if section.is_sharded and {"state", "param_groups"} <= set(section.state):
             section.state = _keyed_by_name(section.state, section.parameter_names)
     if section.is_sharded:
@@ -147,11 +166,17 @@ def _state_dict(target: Target, ranks: RankGroup) -> object:
         ) from None
 
 
-def _keyed_by_name(state: dict[str, Any], names: list[list[str]] | None) -> dict[str, Any]:
+def _keyed_by_name(state: dict[str, Any], known: list[list[str | None]] | None) -> dict[str, Any]:
     """torch.distributed.checkpoint takes only text keys, and its own tools expect the parameters' names there."""
     groups = state["param_groups"]
-    if names is None or len({name for group in names for name in group}) < sum(map(len, names)):
-        names = [[str(number) for number in group["params"]] for group in groups]
+    names = [[str(number) for number in group["params"]] for group in groups]
+    if known is not None:
+        filled = [
+            [name or number for name, number in zip(group, numbers, strict=True)]
+            for group, numbers in zip(known, names, strict=True)
+        ]
+        if len({name for group in filled for name in group}) == sum(map(len, filled)):
+            names = filled
     name_of: dict[object, str] = {}
     for group, named in zip(groups, names, strict=True):
         name_of.update(zip(group["params"], named, strict=True))

@@ -8,6 +8,7 @@ import torch
 
 from ..core import rank_layout
 from ..core.index import HEADER_KEY, KeyPath
+from ..live.outside_parameters import OUTSIDE_PARAMETERS_KEY
 from ..live.plain_values import version_needed
 from ..live.ranks import RankGroup
 from .agree import Agreement, is_shard
@@ -15,6 +16,8 @@ from .collect import RankState, holds_dtensor, holds_tensor, refuse_repeats, spl
 
 # The first format version whose readers know of `own_files` and `needs_same_ranks`.
 _VERSION_WITH_OWN_STATE = 2
+# Earlier readers would pass over these values without a word.
+_VERSION_WITH_OUTSIDE_PARAMETERS = 3
 
 
 @dataclass
@@ -45,8 +48,11 @@ def _small_parts(own: RankState, agreement: Agreement) -> dict[str, Any]:
         if name in own.sections:
             wanted = set(keys)
             entries[name] = [(path, leaf) for path, leaf in own.sections[name].leaves().items() if repr(path) in wanted]
+    version = version_needed([[section.state for section in own.sections.values()], own.extras, own.rng])
+    if OUTSIDE_PARAMETERS_KEY in own.sections:
+        version = max(version, _VERSION_WITH_OUTSIDE_PARAMETERS)
     return {
-        "version": version_needed([[section.state for section in own.sections.values()], own.extras, own.rng]),
+        "version": version,
         "rng": own.rng,
         "states": {name: own.sections[name].state for name in agreement.whole_states},
         "entries": entries,

@@ -15,6 +15,8 @@ class Copy:
     name: str
     saved: DenseTensor
     target: torch.Tensor
+    # Whether to look for NaN and Inf in it as it passes.
+    is_scanned: bool = False
 
 
 @dataclass(slots=True)
@@ -29,6 +31,10 @@ class Piece:
     layout: DenseTensor | None = None
     checked: bool = False
     crc32: int = 0
+    # The copy that it is part of, where that is scanned, and what was found.
+    scanned_for: Copy | None = None
+    has_nan: bool = False
+    has_inf: bool = False
 
 
 def narrow(saved: DenseTensor, dim: int, start: int, length: int) -> DenseTensor:

@@ -18,6 +18,7 @@ from ..core.errors import DamagedError, MismatchError
 from ..core.index import DenseTensor, Storage
 from ..core.memory import CHUNK_BYTES, rounded_up
 from ..core.text import listing
+from ..formats.non_finite import scan_chunk
 from ..storage.file_bytes import OpenFile, opened, plan_reads, read_into, reading_threads
 from .buffers import host_buffer
 from .pieces import Copy, Piece, checksum_matches, cover, split
@@ -36,8 +37,11 @@ def torch_dtype(name: str) -> torch.dtype:
     return dtype
 
 
-def transfer(copies: list[Copy], verify: bool) -> None:
-    """Fill every target. Raises DamagedError, naming the tensors, once all are written."""
+def transfer(copies: list[Copy], verify: bool) -> dict[str, bool]:
+    """Fill every target. Raises DamagedError, naming the tensors, once all are written.
+
+    Returns the names of the scanned copies that are not finite, each with whether it has NaN and not only Inf.
+    """
     by_storage: dict[Storage, list[Piece]] = {}
     names: dict[Storage, str] = {}
     for copy in copies:
@@ -46,6 +50,7 @@ def transfer(copies: list[Copy], verify: bool) -> None:
     inflate({storage: name for storage, name in names.items() if storage.encoding == "deflate"}, verify)
     for copy in copies:
         for piece in split(copy.saved, copy.target, CHUNK_BYTES):
+            piece.scanned_for = copy if copy.is_scanned else None
             by_storage.setdefault(piece.storage, []).append(piece)
     checked = [storage for storage in by_storage if verify and storage.crc32 is not None]
     for storage in checked:
@@ -66,6 +71,11 @@ def transfer(copies: list[Copy], verify: bool) -> None:
         _work(streams, False, iter(batches))
     if damaged := [names[storage] for storage in checked if not checksum_matches(storage, by_storage[storage])]:
         raise DamagedError(f"the data of {listing(damaged)} does not match its checksum")
+    non_finite: dict[str, bool] = {}
+    for piece in pieces:
+        if piece.scanned_for and (piece.has_nan or piece.has_inf):
+            non_finite[piece.scanned_for.name] = piece.has_nan or non_finite.get(piece.scanned_for.name, False)
+    return non_finite
 
 
 def _padded(nbytes: int) -> int:
@@ -152,6 +162,9 @@ def _read(file: OpenFile, piece: Piece, memory: memoryview) -> None:
     read_into(file, memory, piece.storage.offset + piece.start)
     if piece.checked:
         piece.crc32 = crc32(memory)
+    if copy := piece.scanned_for:
+        kinds = {nan for _, nan in scan_chunk(memory, piece.start, [(copy.name, copy.saved)], piece.storage.big_endian)}
+        piece.has_nan, piece.has_inf = True in kinds, False in kinds
 
 
 def _convert(memory: memoryview, saved: DenseTensor, target: torch.Tensor) -> None:

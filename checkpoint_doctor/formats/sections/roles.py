@@ -26,7 +26,27 @@ def find_sections(index: Index) -> list[Section]:
             section for section in sections if not (section.path and section.path[0] in loose)
         ]
     _demote_statistics(sections)
+    if swapped := _mmengines_pair(index.root, sections):
+        average, trained = swapped
+        average.role, trained.role = "ema", "model"
+        trained.state = OrderedDict((key, trained.state[f"module.{key}"]) for key in average.state)
+        vars(trained.state).update(getattr(average.state, "__dict__", {}))
     return sections
+
+
+def swapped_by_mmengine(index: Index) -> tuple[Section, Section] | None:
+    """The average and the training weights. Its EMAHook saves each under the other's key, ready for deployment."""
+    return _mmengines_pair(index.root, index.sections)
+
+
+def _mmengines_pair(root: object, sections: list[Section]) -> tuple[Section, Section] | None:
+    if "mmengine_version" not in named_children((as_mapping(root) or {}).get("meta")):
+        return None
+    weights = {item.path: item for item in sections if item.role in ("model", "ema") and isinstance(item.node, dict)}
+    average, trained = weights.get(("state_dict",)), weights.get(("ema_state_dict",))
+    if average and trained and all(f"module.{key}" in trained.node for key in average.node):
+        return average, trained
+    return None
 
 
 def _declared(root: dict[Any, Any], roles: dict[Any, Any]) -> list[Section]:

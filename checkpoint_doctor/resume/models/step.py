@@ -19,6 +19,7 @@ from ...core.dtypes import dtype_text
 from ...core.errors import MismatchError
 from ...core.index import SavedTensor, Section
 from ...core.names import unwrapped
+from ...core.rank_layout import is_running_statistic
 from ...core.text import listing
 from ...live.plain_values import subclass_node
 from ...live.torch_internals import hollow_copy, is_dtensor, is_stock, may_excuse_keys, may_read_values
@@ -26,6 +27,8 @@ from ...stream.shards import is_streamable
 from ...stream.transfer import torch_dtype
 from ..job import Job
 from ..loader import Loader
+from ..salvage import require_whole
+from .casts import may_truncate, survives_cast
 from .keys import KeyMatch, live_state, match_keys
 from .unfilled import unfilled_tensors
 
@@ -46,6 +49,8 @@ class ModelStep:
             self.custom_prefixes = ("",)
         self.loader = job.loader(job.receiver(name, section.state, lambda: [*model.modules(), *self.live.values()]))
         self.match = match_keys(model, self.live, _with_tensor_subclasses(job, section), job.index)
+        # It may have taken in other sections, such as adapters.
+        require_whole(job.index, dataclasses.replace(section, state=self.match.state))
         # load_state_dict also lists tied weights and a peft base model as missing.
         self.first_missing = set(self.match.missing)
         self.hooks_decide = not self.match.fits and (
@@ -53,6 +58,10 @@ class ModelStep:
         )
         if self.hooks_decide:
             self._rehearse(self.match.state)
+        # The buffers that get their saved dtype, and the pairs of dtypes between which nothing is lost.
+        self.retyped: dict[str, torch.dtype] = {}
+        self.exact_casts: set[tuple[str, str]] = set()
+        self._check_casts()
         if job.strict and not self.match.fits:
             raise MismatchError(
                 f"{section.label} does not fit {name}: {self.match.describe()}. {_advice(section, self.match)}"
@@ -63,6 +72,27 @@ class ModelStep:
         self.unfilled = unfilled_tensors(model, self.live, [*self.match.missing, *self.match.mismatched])
         self.streamed: dict[str, torch.Tensor] = {}
         self.state: OrderedDict[str, Any] = OrderedDict()
+
+    def _check_casts(self) -> None:
+        """After `self.mean = 0.9 * self.mean`, a buffer that began as torch.tensor(0) holds floats, and so it stays."""
+        buffers = {id(buffer) for buffer in self.model.buffers() if type(buffer) is torch.Tensor}
+        left_to_hooks = set()
+        for key, saved in self.match.state.items():
+            live = self.live.get(key)
+            if key in self.match.mismatched or not may_truncate(saved, live):
+                continue
+            assert live is not None
+            dtypes = saved.dtype, dtype_text(live.dtype)
+            if id(live) not in buffers and key.startswith(self.custom_prefixes):
+                # Its own load code may quantize them.
+                left_to_hooks.add(dtypes)
+            elif survives_cast(self.job, self._label(key), saved, live.dtype):
+                self.exact_casts.add(dtypes)
+            elif id(live) in buffers:
+                self.retyped[key] = torch_dtype(saved.dtype)
+            else:
+                self.match.mismatched[key] = f"has {dtypes[0]} values in the file that its {dtypes[1]} cannot hold"
+        self.exact_casts -= left_to_hooks
 
     def _rehearse(self, saved: OrderedDict[str, Any]) -> None:
         """Hooks may rename, add or resize what looks wrong, so let them try on a copy that holds no data."""
@@ -98,8 +128,11 @@ class ModelStep:
     def prepare(self) -> None:
         own = {id(tensor) for tensor in itertools.chain(self.model.parameters(), self.model.buffers())}
         saved = _without(self.match.state, self.match.mismatched)
+        self.loader.scanned = {self._label(key) for key, live in self.live.items() if _is_learned(key, live)}
         for key, value in saved.items():
             target = self.live.get(key)
+            if key in self.retyped:
+                continue
             if id(target) in own and not key.startswith(self.custom_prefixes) and _can_stream(value, target):
                 assert target is not None
                 saved[key] = self.streamed[key] = target
@@ -120,6 +153,8 @@ class ModelStep:
 
     def apply(self) -> None:
         self.loader.finish()
+        for key, dtype in self.retyped.items():
+            self.live[key].data = self.live[key].to(dtype)
         missing, unexpected = _load_state_dict(self.model, self.state)
         final = KeyMatch(self.state, [key for key in missing if key in self.first_missing], unexpected)
         if self.job.strict and not final.fits:
@@ -142,7 +177,12 @@ class ModelStep:
             for saved, live in loaded
             if isinstance(saved, SavedTensor) and isinstance(live, torch.Tensor)
         ]
-        self.job.report_casts(self.name, Counter(dtypes))
+        self.job.report_casts(self.name, Counter(dtypes), self.exact_casts)
+        if self.retyped:
+            self.job.note(
+                f"{listing(self.retyped)} of {self.name} got the saved dtype, since its own cannot hold the values."
+            )
+        self._report_non_finite()
         if self.unfilled:
             self.job.warn(
                 f"The checkpoint does not fill {listing(self.unfilled)} of {self.name}, and nothing else seems to "
@@ -151,6 +191,26 @@ class ModelStep:
         if self.custom_prefixes:
             parts = listing((prefix.rstrip(".") or "the whole model" for prefix in self.custom_prefixes), 3)
             result.notes.append(f"{self.name}: the weights of {parts} went through host memory, for its own load code.")
+
+    def _report_non_finite(self) -> None:
+        """A frozen parameter may be a mask, and infinite on purpose."""
+        found = self.loader.non_finite
+        keys = [
+            key
+            for key, live in self.live.items()
+            if self._label(key) in found
+            and (found[self._label(key)] or live.requires_grad or is_running_statistic(key))
+        ]
+        if keys:
+            self.job.warn(
+                f"{self.name} was restored with NaN or Inf in {listing(keys, 3)}, so training will not recover. Resume "
+                "from an earlier checkpoint: latest_checkpoint(folder, verify=True) passes over such ones."
+            )
+
+
+def _is_learned(key: str, live: object) -> bool:
+    """Other buffers are masks and caches, which may hold anything."""
+    return isinstance(live, nn.Parameter) or (isinstance(live, torch.Tensor) and is_running_statistic(key))
 
 
 def _with_tensor_subclasses(job: Job, section: Section) -> Section:

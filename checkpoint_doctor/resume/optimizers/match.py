@@ -1,23 +1,30 @@
 """Matching saved optimizer state to a live optimizer's parameters, with the checks that torch leaves out."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from ...core.errors import MismatchError
-from ...core.index import SavedTensor
-from ...core.names import unwrapped
-from ...core.optimizers import COUNTER_KEYS, KINDS, PARAMETER_SHAPED_KEYS, OptimizerKind, saved_kind, saved_names
+from ...core.index import SavedTensor, Section
+from ...core.optimizers import COUNTER_KEYS, KINDS, PARAMETER_SHAPED_KEYS, OptimizerKind, saved_kind
 from ...core.text import counted, listing
 from ...live.torch_internals import is_stock
+from ..job import Job
+from .pairing import Pairing, label, pair_parameters
+from .regrouped import merged_groups
 
 _REBUILD = "Build the optimizer as it was when saved"
+_RESCUE = "or pass strict=False to restore each parameter that can be identified"
 
 
 @dataclass
 class StateMatch:
+    pairing: Pairing = field(default_factory=lambda: Pairing([], [], {}, is_unchanged=True))
+    # For each live group, the saved one whose settings it gets, if any.
+    origins: list[int | None] = field(default_factory=list)
+    # Where each live parameter was in the saved groups, counted through all of them.
+    saved_positions: dict[torch.Tensor, int] = field(default_factory=dict)
     # The saved groups, with `params` and `param_names` in the live order.
     groups: list[dict[str, Any]] = field(default_factory=list)
     # In the live order: each parameter's name, group and saved state.
@@ -27,6 +34,9 @@ class StateMatch:
     # The keys of those entries of `loose` that once were a parameter's.
     orphans: list[object] = field(default_factory=list)
     mismatched: dict[str, str] = field(default_factory=dict)
+    # The names of the parameters with saved state, and of those without.
+    restored: list[str] = field(default_factory=list)
+    fresh: list[str] = field(default_factory=list)
 
 
 def stock_kind(optimizer: Any) -> OptimizerKind | None:
@@ -38,53 +48,86 @@ def stock_kind(optimizer: Any) -> OptimizerKind | None:
     return KINDS.get(stock[0].__name__) if stock else None
 
 
-def match_state(
-    optimizer: Any,
-    saved: dict[str, Any],
-    live_names: dict[torch.Tensor, str],
-    recorded: list[Any],
-    strict: bool,
-    lazy_shapes: Mapping[torch.Tensor, tuple[int, ...]] | None = None,
-) -> StateMatch:
-    """`recorded` has the names that save_checkpoint kept, a list for each group."""
+def match_state(job: Job, optimizer: Any, saved: dict[str, Any], section: Section) -> StateMatch:
     groups, state = saved["param_groups"], saved["state"]
     _check_kind(optimizer, groups, state)
-    if len(groups) != len(optimizer.param_groups):
-        raise MismatchError(
-            f"it has {counted(len(groups), 'parameter group')} and this optimizer has "
-            f"{len(optimizer.param_groups)}. {_REBUILD}"
-        )
-    match, position, kind = StateMatch(), 0, stock_kind(optimizer)
-    shaped = PARAMETER_SHAPED_KEYS if kind else _parameter_shaped_keys(optimizer, groups, state)
-    for number, (live, group) in enumerate(zip(optimizer.param_groups, groups, strict=True)):
-        ours = live.get("param_names") or [live_names.get(param) for param in live["params"]]
-        theirs = saved_names(group, number, recorded)
-        order = _order(number, list(ours), theirs, strict)
-        merged = {**group, "params": list(range(position, position + len(order)))}
-        merged.pop("param_names", None)
-        if "param_names" in live:
-            merged["param_names"] = live["param_names"]
-        elif "param_names" in group and None not in order:
-            merged["param_names"] = [theirs[at] for at in order if at is not None]
-        match.groups.append(merged)
-        for param, name, at in zip(live["params"], ours, order, strict=True):
-            name = name or (theirs[at] if at is not None and isinstance(theirs[at], str) else f"parameter {position}")
-            position += 1
-            if at is None:
-                match.mismatched[name] = "has no saved state"
-            elif (entry := state.get(group["params"][at])) is not None:
-                shape = (lazy_shapes or {}).get(param) if torch.nn.parameter.is_lazy(param) else tuple(param.shape)
-                if why := _misfit(entry, shape, shaped, kind):
-                    match.mismatched[name] = why
-                else:
-                    match.entries[param] = name, merged, entry
-    if match.mismatched and strict:
+    pairing = pair_parameters(job, optimizer, saved, section)
+    if job.strict and not pairing.is_unchanged:
+        differences = "; ".join(_other_sizes(optimizer.param_groups, groups) + pairing.describe())
+        raise MismatchError(f"{differences}. {_REBUILD}, {_RESCUE}")
+    params = [param for group in optimizer.param_groups for param in group["params"]]
+    ids = [saved_id for group in groups for saved_id in group["params"]]
+    match = StateMatch(pairing, pairing.origins(len(optimizer.param_groups)))
+    match.groups = merged_groups(optimizer, groups, pairing, match.origins)
+    match.saved_positions = {params[ours.position]: theirs.position for ours, theirs in pairing.pairs.items()}
+    entries = {param: state.get(ids[position]) for param, position in match.saved_positions.items()}
+    kind = stock_kind(optimizer)
+    if kind is not None and kind.name == "LBFGS" and not pairing.is_unchanged:
+        # Its state is of all parameters as one vector.
+        entries = {}
+    shaped = PARAMETER_SHAPED_KEYS if kind else _parameter_shaped_keys(params, entries)
+    for slot, param in zip(pairing.live, params, strict=True):
+        name = slot.name or label(pairing.pairs[slot] if slot in pairing.pairs and pairing.pairs[slot].name else slot)
+        if param not in entries:
+            match.mismatched[name] = "has no saved state"
+        elif entries[param] is not None:
+            if why := _misfit(entries[param], slot.shape, shaped, kind):
+                match.mismatched[name] = why
+            else:
+                match.entries[param] = name, match.groups[slot.group], entries[param]
+        (match.restored if param in match.entries else match.fresh).append(name)
+    if match.mismatched and job.strict:
         faults = listing((f"{name} {why}" for name, why in match.mismatched.items()), 3)
-        raise MismatchError(f"{faults}. {_REBUILD}, with its parameters in the same order")
-    ids = {saved_id for group in groups for saved_id in group["params"]}
-    match.loose = {key: value for key, value in state.items() if key not in ids}
-    match.orphans = _orphans(match, ids)
+        raise MismatchError(f"{faults}. {_REBUILD}, with its parameters in the same order, {_RESCUE}")
+    owned = set(ids)
+    match.loose = {key: value for key, value in state.items() if key not in owned}
+    match.orphans = _orphans(match, owned)
+    if not pairing.is_unchanged:
+        # A number that was no parameter's may be one's now.
+        match.loose = {key: value for key, value in match.loose.items() if key not in match.orphans}
     return match
+
+
+def report_match(job: Job, name: str, key: str, match: StateMatch) -> None:
+    result, pairing = job.result, match.pairing
+    result.restored_parameters += [f"{key}[{parameter}]" for parameter in match.restored]
+    result.fresh_parameters += [f"{key}[{parameter}]" for parameter in match.fresh]
+    result.mismatched_keys += [f"{key}[{parameter}]" for parameter in match.mismatched]
+    result.unexpected_keys += [f"{key}[{label(slot)}]" for slot in pairing.lost]
+    if pairing.is_unchanged:
+        return
+    job.note(
+        f"{name} differs from the saved one ({'; '.join(pairing.describe()) or 'its order'}). "
+        f"{len(match.restored):,} of its {counted(len(pairing.live), 'parameter')} got their state, and the rest start "
+        "fresh."
+    )
+    if own := [number for number, origin in enumerate(match.origins) if origin is None]:
+        job.note(f"These groups of {name} are not among the saved ones, and keep your settings: {listing(own)}.")
+    if pairing.used_order:
+        job.note(
+            f"The file has no names for the parameters of {name}. Its state has the shapes of its model's weights, in "
+            "their order, and was named after those."
+        )
+    nameless = {slot.shape for slot in pairing.lost if not slot.name}
+    lost = {slot.shape for slot in pairing.lost}
+    if doubtful := [label(slot) for slot in pairing.gained if slot.shape in (nameless if slot.name else lost)]:
+        job.warn(
+            f"{listing(doubtful, 3)} of {name} start fresh. The file has state of the same shape, but does not show "
+            "whose it is. To keep it, resume once with the optimizer as it was, and save with save_checkpoint, which "
+            "records the names."
+        )
+
+
+def _other_sizes(live: list[dict[str, Any]], saved: list[dict[str, Any]]) -> list[str]:
+    if len(live) != len(saved):
+        return [f"it has {counted(len(saved), 'parameter group')} and this optimizer has {len(live)}"]
+    sizes = [(len(theirs["params"]), len(ours["params"])) for theirs, ours in zip(saved, live, strict=True)]
+    texts = [
+        f"group {number} has {counted(theirs, 'parameter')} in the file and {ours} here"
+        for number, (theirs, ours) in enumerate(sizes)
+        if theirs != ours
+    ]
+    return [listing(texts, 3)] if texts else []
 
 
 def _orphans(match: StateMatch, ids: set[object]) -> list[object]:
@@ -98,39 +141,13 @@ def _orphans(match: StateMatch, ids: set[object]) -> list[object]:
     ]
 
 
-def _order(number: int, ours: list[Any], theirs: list[Any], strict: bool) -> list[int | None]:
-    """For each live parameter of a group, its position in the saved group."""
-    count = len(theirs)
-    if all(isinstance(name, str) for name in [*ours, *theirs]):
-        places = {unwrapped(name): at for at, name in enumerate(theirs)}
-        order = [places.get(unwrapped(name)) for name in ours]
-        # With no name in common the model was renamed as a whole, and only the position can tell.
-        if len(places) == count and any(at is not None for at in order):
-            in_place = len(ours) == count and all(at in (None, place) for place, at in enumerate(order))
-            if in_place and strict:
-                return list(range(count))
-            if not strict or (None not in order and len(ours) == count):
-                return order
-            odd = sorted(set(map(unwrapped, ours)) ^ set(places))
-            raise MismatchError(f"group {number} differs from the saved one in {listing(odd)}. {_REBUILD}")
-    if len(ours) != count:
-        raise MismatchError(
-            f"group {number} has {counted(count, 'parameter')} in the file and {len(ours)} here. {_REBUILD}, with "
-            "the same parameters frozen"
-        )
-    return list(range(count))
-
-
-def _parameter_shaped_keys(optimizer: Any, groups: list[dict[str, Any]], state: dict[object, object]) -> frozenset[str]:
+def _parameter_shaped_keys(params: list[torch.Tensor], entries: dict[torch.Tensor, Any]) -> frozenset[str]:
     """A third-party optimizer may keep a flat selection under a familiar name. Its matrices' state gives that away."""
-    params = [param for group in optimizer.param_groups for param in group["params"]]
-    ids = [saved_id for group in groups for saved_id in group["params"]]
     shapes = {param: tuple(param.shape) for param in params if not torch.nn.parameter.is_lazy(param)}
     # State in the shape of some other parameter is a sign of a changed order, and no excuse.
     known_shapes = set(shapes.values())
     irregular = {"step_size", "sum"}
-    for param, saved_id in zip(params, ids, strict=False):
-        entry = state.get(saved_id)
+    for param, entry in entries.items():
         if param not in shapes or not isinstance(entry, dict):
             continue
         for key, value in entry.items():

@@ -26,7 +26,7 @@ from ..loader import names_a_class
 from ..settings import keep_in_group, kept_settings, replaced_in_groups, report_replaced
 from ..values.tensors import Place, moved
 from ..values.views import Views
-from .match import StateMatch, match_state, stock_kind
+from .match import StateMatch, match_state, report_match, stock_kind
 from .offloading import keys_saved_on_host, offloaded_buffers, trained_on_gpu
 from .pending_state import Pending, PendingState
 from .state_layout import ParameterState, StateLayout
@@ -74,12 +74,13 @@ class OptimizerStep:
         return StateLayout(kind, dtype_from, saved_on_gpu=True, host_keys=keys_saved_on_host(entries))
 
     def _match(self, saved: dict[str, Any]) -> StateMatch:
-        job = self.job
-        names = job.index.parameter_names(self.section)
         try:
-            return match_state(self.optimizer, saved, job.parameter_names, names, job.strict, job.lazy_shapes)
+            match = match_state(self.job, self.optimizer, saved, self.section)
         except MismatchError as error:
             raise MismatchError(f"{self.section.label} does not fit {self.name}: {error}.") from None
+        # A wrapper's match comes first, and covers the parameters of every rank.
+        self.job.matches.setdefault(id(self.optimizer), match)
+        return match
 
     def prepare(self) -> None:
         if self.layout.kind is None:
@@ -241,7 +242,7 @@ class OptimizerStep:
 
     def _report(self, groups: list[dict[str, Any]]) -> None:
         job, result = self.job, self.job.result
-        result.mismatched_keys += [self._label(name) for name in self.match.mismatched]
+        report_match(job, self.name, self.section.key or self.name, job.matches.get(id(self.optimizer), self.match))
         if result.placement != "now":
             result.placement, result.placement_reason = "late" if self.late else "now", self.reason
         report_replaced(job, self.name, replaced_in_groups(job, self.optimizer, self.groups_before, groups))

@@ -28,6 +28,7 @@ class _Shards(nn.Module):
     def __init__(self, model: nn.Module, parts: dict[str, LocalPart]) -> None:
         super().__init__()
         self._named_parameters = list(model.named_parameters())
+        buffers = set(model.buffers())
         for key, part in parts.items():
             *path, name = key.split(".")
             owner: nn.Module = self
@@ -35,7 +36,8 @@ class _Shards(nn.Module):
                 if child not in owner._modules:
                     owner.add_module(child, nn.Module())
                 owner = owner.get_submodule(child)
-            owner.register_buffer(name, part.tensor)
+            is_weight = part.tensor not in buffers
+            owner.register_buffer(name, nn.Parameter(part.tensor, requires_grad=False) if is_weight else part.tensor)
 
     def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
         """The real ones, by which the optimizer's state is matched."""

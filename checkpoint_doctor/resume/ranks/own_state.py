@@ -9,6 +9,7 @@ from ...core.text import counted, listing
 from ...core.tree import dense_tensors
 from ...formats.sections.roles import find_sections
 from ...formats.sections.state_dicts import optimizer_state
+from ...live.outside_parameters import OUTSIDE_PARAMETERS_KEY
 from ...live.ranks import RankGroup
 from ...live.targets import Target
 from ..job import Job
@@ -40,6 +41,8 @@ def _saved_world_size(index: Index) -> int:
 
 def is_asked_for(index: Index, section: Section, targets: list[Target]) -> bool:
     """Whether any target may be restored from this section."""
+    if section.key == OUTSIDE_PARAMETERS_KEY:
+        return any(target.role == "optimizer" for target in targets)
     keys = {item.key for item in index.sections}
     for target in targets:
         key = target.key or (target.name if target.name in keys else None)

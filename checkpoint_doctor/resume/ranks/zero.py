@@ -36,8 +36,7 @@ def _keep_own_part(job: Job, target: Target, section: Section) -> None:
     saved = optimizer_state(section.state)
     if saved is None:
         raise MismatchError(f"{section.key!r} is not an optimizer's state dict, so it cannot restore {target.name}.")
-    match = match_state(zero, saved, job.parameter_names, index.parameter_names(section), job.strict)
-    job.result.mismatched_keys += [f"{section.key or target.name}[{name}]" for name in match.mismatched]
+    match = job.matches[id(zero)] = job.matches[id(local)] = match_state(job, zero, saved, section)
 
     state, groups, number = dict(match.loose), [], 0
     for settings, group in zip(match.groups, local.param_groups, strict=True):

@@ -94,6 +94,8 @@ def test_json_that_does_not_parse(checkpoint, edit, code):
     assert codes(found) == {code}
     assert "trainer_state.json" in found.findings[0].message
     with pytest.raises(CheckpointError, match=r"trainer_state\.json.*line \d+"):
+        safe_resume(checkpoint, language_model(), rng=True)
+    with pytest.warns(UserWarning, match="has lost 'trainer_state'"):
         safe_resume(checkpoint, language_model())
 
 

@@ -150,7 +150,7 @@ def test_strict_false_loads_what_fits_and_lists_the_rest(path):
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer_again, 1)
     resumed = safe_resume(path, again, optimizer_again, scheduler=scheduler, strict=False)
     assert sorted(resumed.missing_keys) == ["5.bias", "5.weight", "scheduler"]
-    assert resumed.unexpected_keys == ["4.bias"]
+    assert resumed.unexpected_keys == ["4.bias", "optimizer[4.bias]"]
     assert resumed.mismatched_keys == ["4.weight", "optimizer[4.weight]", "optimizer[5.weight]", "optimizer[5.bias]"]
     assert_same(model[:4], again[:4])
     assert_same(list(optimizer.state.values())[:4], list(optimizer_again.state.values()))

@@ -109,7 +109,7 @@ def test_the_names_of_extras_are_not_compared_with_each_other():
 
 
 def test_a_newer_format_version_is_refused(path):
-    torch.save({"checkpoint_doctor": {"format_version": 3}}, path)
+    torch.save({"checkpoint_doctor": {"format_version": 99}}, path)
     with pytest.raises(CheckpointError, match="Upgrade checkpoint-doctor"):
         safe_resume(path)
 
