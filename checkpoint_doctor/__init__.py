@@ -23,11 +23,14 @@ if TYPE_CHECKING:
         UsageError,
     )
     from .core.finding import Finding
-    from .core.results import Comparison, Inspection, Trial
+    from .core.results import CheckpointDiff, Comparison, Conversion, Inspection, Repair, Trial
     from .core.resume_check import Lost, ResumeCheck
     from .core.workload import Workload
     from .fixes.waiting.cure import SafeResumeHandle, enable_safe_resume
     from .formats.latest import latest_checkpoint
+    from .mend.convert import convert_checkpoint
+    from .mend.diff import diff_checkpoints
+    from .mend.repair import repair_checkpoint
     from .resume.restore import safe_resume
     from .resume.result import Cast, Resumed
     from .save.checkpoint import save_checkpoint
@@ -36,15 +39,18 @@ if TYPE_CHECKING:
 __all__ = [
     "AmbiguousError",
     "Cast",
+    "CheckpointDiff",
     "CheckpointError",
     "Checkpointer",
     "Comparison",
+    "Conversion",
     "DamagedError",
     "Finding",
     "Inspection",
     "InvalidJsonError",
     "Lost",
     "MismatchError",
+    "Repair",
     "ReplayError",
     "ResumeCheck",
     "Resumed",
@@ -58,9 +64,12 @@ __all__ = [
     "Workload",
     "check_resume",
     "compare_resume",
+    "convert_checkpoint",
+    "diff_checkpoints",
     "enable_safe_resume",
     "inspect_checkpoint",
     "latest_checkpoint",
+    "repair_checkpoint",
     "safe_resume",
     "save_checkpoint",
 ]
@@ -68,15 +77,18 @@ __all__ = [
 _HOMES = {
     "AmbiguousError": "core.errors",
     "Cast": "resume.result",
+    "CheckpointDiff": "core.results",
     "CheckpointError": "core.errors",
     "Checkpointer": "checkpointer.loop",
     "Comparison": "core.results",
+    "Conversion": "core.results",
     "DamagedError": "core.errors",
     "Finding": "core.finding",
     "Inspection": "core.results",
     "InvalidJsonError": "core.errors",
     "Lost": "core.resume_check",
     "MismatchError": "core.errors",
+    "Repair": "core.results",
     "ReplayError": "allocator.trace",
     "ResumeCheck": "core.resume_check",
     "Resumed": "resume.result",
@@ -90,9 +102,12 @@ _HOMES = {
     "Workload": "core.workload",
     "check_resume": "api.check_resume",
     "compare_resume": "api.compare",
+    "convert_checkpoint": "mend.convert",
+    "diff_checkpoints": "mend.diff",
     "enable_safe_resume": "fixes.waiting.cure",
     "inspect_checkpoint": "api.inspect",
     "latest_checkpoint": "formats.latest",
+    "repair_checkpoint": "mend.repair",
     "safe_resume": "resume.restore",
     "save_checkpoint": "save.checkpoint",
 }

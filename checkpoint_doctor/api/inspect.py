@@ -13,11 +13,12 @@ from ..diagnose.file.evidence import Evidence
 from ..diagnose.file.findings import find_problems, notes, verdict
 from ..diagnose.file.forecast import forecast
 from ..diagnose.file.integrity import unreadable
+from ..diagnose.file.optimizer_state import lacking_for_exact_resume
 from ..formats.progress import read_progress
 from ..formats.reader import name_of_checkpoint, read_index
 from ..formats.scalars import Scalars, read_optimizer_scalars
 from ..formats.underflow import find_underflow
-from ..formats.verify import verify_data
+from ..formats.verify import Verification, verify_data
 from ..storage.entries import file_size
 from ..storage.paths import PathLike, shown
 
@@ -60,6 +61,9 @@ def inspect_checkpoint(
         result = _describe(evidence, tensors)
         if verify:
             _verify(evidence, result, progress)
+        for summary, section in zip(result.sections, index.sections, strict=True):
+            summary.whole = section not in evidence.broken
+        result.forecast = [] if evidence.broken else forecast(index)
         result.findings = find_problems(evidence)
         result.notes = notes(evidence, result)
     result.verdict = verdict(result)
@@ -87,7 +91,7 @@ def _describe(evidence: Evidence, listed: bool | str) -> Inspection:
         epoch=evidence.progress.epoch,
         sections=contents.summarise_sections(index),
         optimizers=[contents.summarise_optimizer(item, evidence.scalars) for item in index.with_role("optimizer")],
-        forecast=forecast(index),
+        lacks=lacking_for_exact_resume(index),
     )
     result.dtypes, result.devices = contents.bytes_by(found)
     summaries = [contents.summarise_tensor(*item) for item in named]
@@ -98,15 +102,19 @@ def _describe(evidence: Evidence, listed: bool | str) -> Inspection:
     return result
 
 
-def _verify(evidence: Evidence, result: Inspection, progress: Progress | None) -> None:
-    done = 0
+def verified(index: Index, progress: Progress | None) -> Verification:
+    done, total = 0, sum(storage.nbytes for storage in storages(index.root) if storage.offset is not None)
 
     def advance(nbytes: int) -> None:
         nonlocal done
         done += nbytes
         if progress:
-            progress("verifying", done, result.storage_bytes)
+            progress("verifying", done, total)
 
-    checked = evidence.verification = verify_data(evidence.index, advance=advance)
+    return verify_data(index, advance=advance)
+
+
+def _verify(evidence: Evidence, result: Inspection, progress: Progress | None) -> None:
+    checked = evidence.verification = verified(evidence.index, progress)
     evidence.underflow = find_underflow(evidence.index, evidence.scalars)
     result.verified = {"checked_bytes": checked.checked_bytes, "bytes_without_checksum": checked.bytes_without_checksum}

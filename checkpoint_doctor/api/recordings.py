@@ -12,9 +12,10 @@ from ..diagnose.run.verdict import diagnose_run
 from ..recording.allocations import AllocatorTrace
 from ..recording.reader import read_recording
 from ..storage.file_bytes import opened, read_at, source_of
-from ..storage.paths import PathLike, local_path
+from ..storage.paths import PathLike, local_path, location
 
 _PICKLE = b"\x80"
+_RECORDING = b'{"event":'
 
 
 def is_snapshot(path: PathLike) -> bool:
@@ -34,6 +35,19 @@ def report(path: PathLike, memory_limit: str | int | None = None) -> RunReport:
         for event in process.all(AllocatorTrace):
             event.capacity_bytes = limit or event.capacity_bytes
     return diagnose_run(recording)
+
+
+def are_checkpoints(*paths: PathLike) -> bool:
+    """Whether diff was given checkpoints. Beside a recording, anything else is for the recordings' reader to refuse."""
+    return not any(map(_is_recording, paths))
+
+
+def _is_recording(path: PathLike) -> bool:
+    name = location(path)
+    with contextlib.suppress(OSError, CheckpointError), opened(source_of(local_path(name))) as file:
+        if read_at(file, 0, len(_RECORDING)) == _RECORDING:
+            return True
+    return name.endswith(".jsonl")
 
 
 def diff(a: PathLike, b: PathLike) -> Diff:

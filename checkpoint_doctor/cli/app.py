@@ -9,9 +9,11 @@ import typer
 from .. import __version__
 from .check_resume import check_resume
 from .compare_resume import compare_resume
+from .convert import convert
 from .diff import diff
 from .help import PlainHelpCommand
 from .inspect import inspect
+from .repair import repair
 from .report import report
 from .run import run
 from .watch import watch
@@ -38,7 +40,9 @@ _command(short_help="Check that a resume continues the run, or name what it lost
 _command(short_help="Say where a training command's memory goes.", context_settings=_TAKES_A_COMMAND)(watch)
 _command(short_help="Run a training command with its resume cured.", context_settings=_TAKES_A_COMMAND)(run)
 _command(short_help="Read a recording again.")(report)
-_command(short_help="Say why two recorded runs differ.")(diff)
+_command(short_help="Say how two checkpoints, or two recorded runs, differ.")(diff)
+_command(short_help="Write a copy of a checkpoint with its faults mended.")(repair)
+_command(short_help="Merge, trim or cast a checkpoint into one .pt or .safetensors.")(convert)
 
 
 def _print_version(asked: bool) -> None:

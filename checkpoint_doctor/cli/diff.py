@@ -4,30 +4,47 @@ from typing import Annotated
 
 import typer
 
+from ..core.errors import UsageError
+from .convert import OnlySections
 from .options import FailLevel, FailOn, HtmlFile, JsonFlag, MarkdownFile
 from .output import Output
 from .output_paths import checked_outputs
+from .progress import percent_lines, progress_bar
 
 
 def diff(
-    a: Annotated[str, typer.Argument(metavar="A", help="A file from watch --output.")],
-    b: Annotated[str, typer.Argument(metavar="B", help="Another.")],
+    a: Annotated[str, typer.Argument(metavar="A", help="A checkpoint, or a file from watch --output.")],
+    b: Annotated[str, typer.Argument(metavar="B", help="Another of the same kind.")],
+    only: OnlySections = None,
     as_json: JsonFlag = False,
     html: HtmlFile = None,
     markdown: MarkdownFile = None,
     fail_on: FailLevel = FailOn.error,
 ) -> int:
-    """Say why one run needs more memory than another, and where their values diverge.
+    """Say which keys, settings and values of two checkpoints differ, and by how much. For two recordings, say why one
+    run needs more memory than the other, and where their values diverge.
 
     \b
-    Example:
+    Examples:
+      ckpt-doctor diff a.pt b.pt
+      ckpt-doctor diff out/checkpoint-500 model.safetensors --only model
       ckpt-doctor watch --fingerprint --steps 20 --output a.jsonl -- python a.py
       ckpt-doctor watch --fingerprint --steps 20 --output b.jsonl -- python b.py
       ckpt-doctor diff a.jsonl b.jsonl
     """
     from ..api import recordings as api
-    from ..report.diff import diff_document
 
     output = Output(as_json, checked_outputs({"--html": html, "--markdown": markdown}, [a, b]), fail_on.value)
+    if api.are_checkpoints(a, b):
+        from ..mend.diff import diff_checkpoints
+        from ..report.mended import checkpoint_diff_document
+
+        with progress_bar(percent_lines()) as progress:
+            found = diff_checkpoints(a, b, only=only, progress=progress)
+        return output.emit(found, lambda: checkpoint_diff_document(found))
+    from ..report.diff import diff_document
+
+    if only:
+        raise UsageError("--only chooses the sections of checkpoints, and these are recordings. Leave it out.")
     result = api.diff(a, b)
     return output.emit(result, lambda: diff_document(result))

@@ -20,10 +20,12 @@ _OPENING_BYTES = 400
 _PATCH_MARK = "# Written by ckpt-doctor compare-resume. Checksum: "
 
 
-def checked_outputs(paths: dict[str, str | None], inputs: Iterable[str] = ()) -> dict[str, str]:
+def checked_outputs(paths: dict[str, str | None], inputs: Iterable[str] = (), destination: str = "") -> dict[str, str]:
     """The paths by flag, checked before any work is done."""
     checked: dict[str, str] = {}
     taken = {os.path.realpath(os.path.expanduser(path)): "an input" for path in inputs}
+    if destination:
+        taken[os.path.realpath(os.path.expanduser(destination))] = "the destination"
     for flag, given in paths.items():
         if given is None:
             continue

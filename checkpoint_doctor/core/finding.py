@@ -39,6 +39,7 @@ SEVERITIES: dict[str, Severity] = {
     "varying-shapes": "info",
     "rank-imbalance": "info",
     "runs-diverge": "warning",
+    "checkpoints-differ": "warning",
     "nothing-recorded": "warning",
     "file-mapped": "warning",
     "host-copies": "warning",

@@ -168,6 +168,8 @@ class Index:
     sections: list[Section] = field(default_factory=list)
     # How many bytes of pickles and headers were parsed, which is what reading it cost.
     parsed_bytes: int = 0
+    # The text in a safetensors file's header.
+    metadata: dict[str, str] = field(default_factory=dict)
     # The nodes that damage has left without some of their content, where no storage shows that.
     incomplete: list[Any] = field(default_factory=list)
 

@@ -31,6 +31,8 @@ class SectionSummary:
     tensor_count: int
     dtypes: dict[str, int]
     devices: dict[str, int]
+    # Whether a cut or damaged checkpoint still has all of it.
+    whole: bool = True
 
 
 @dataclass
@@ -83,6 +85,65 @@ class Inspection(Result):
     tensors: list[TensorSummary] | None = None
     forecast: list[Forecast] = field(default_factory=list)
     verified: dict[str, int] | None = None
+    # The roles of the state that an exact resume needs, and that was not found.
+    lacks: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Change:
+    name: str
+    change: str
+    # Whether the script that loads the file may have to change too.
+    noticed: bool = False
+
+
+@dataclass
+class Dropped:
+    name: str
+    reason: str
+
+
+@dataclass(kw_only=True)
+class Mended(Result):
+    source: str
+    destination: str
+    file_bytes: int = 0
+    # Of the source's data that was written.
+    bytes_without_checksum: int = 0
+    changed: list[Change] = field(default_factory=list)
+    dropped: list[Dropped] = field(default_factory=list)
+
+
+@dataclass(kw_only=True)
+class Repair(Mended):
+    command = "repair"
+
+
+@dataclass(kw_only=True)
+class Conversion(Mended):
+    command = "convert"
+
+
+@dataclass
+class CheckpointDifference:
+    name: str
+    # One of only-a, only-b, shape, dtype and values.
+    kind: str
+    # The largest absolute gap between two numbers, where both sides have as many.
+    largest: float | None = None
+    # A tensor's dtype and shape, or a value, as text.
+    a: str | None = None
+    b: str | None = None
+
+
+@dataclass(kw_only=True)
+class CheckpointDiff(Result):
+    command = "diff"
+    paths: list[str]
+    identical: bool = False
+    # How many names the two have between them.
+    compared: int = 0
+    differences: list[CheckpointDifference] = field(default_factory=list)
 
 
 @dataclass

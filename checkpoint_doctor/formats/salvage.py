@@ -31,6 +31,11 @@ def is_whole(index: Index, section: Section, corrupt: Collection[Storage] = ()) 
     return holds_all(index, section.node, corrupt)
 
 
+def can_salvage(index: Index, broken: Collection[Section]) -> bool:
+    """Whether anything of worth is whole: weights or an optimizer, or in a file that has neither, any section."""
+    return any(section not in broken for section in index.with_role("model", "ema", "optimizer") or index.sections)
+
+
 def holds_all(index: Index, node: object, corrupt: Collection[Storage] = ()) -> bool:
     """Whether the checkpoint still has everything under a node of its tree."""
     incomplete = {id(part) for part in index.incomplete}

@@ -9,6 +9,12 @@ _SHOWN_SECTIONS = 12
 _SHOWN_TENSORS = 3
 _TERMINAL_WIDTH = 80
 _LEAST_NAME_WIDTH = 16
+_LACKING = {
+    "model": "the weights",
+    "scheduler": "the state of the scheduler that this optimizer had",
+    "rng": "the state of the random generators",
+}
+_CHECK_RESUME = "An exact resume must get that elsewhere. check-resume shows whether yours does."
 
 
 def inspection_document(result: Inspection) -> Document:
@@ -30,7 +36,7 @@ def _section_table(sections: list[SectionSummary]) -> Table:
         sections = sorted(sections, key=lambda section: -section.storage_bytes)
     rows = [
         [
-            item.role,
+            item.role if item.whole else f"{item.role}, damaged",
             item.key or "(whole file)",
             f"{item.tensor_count:,}",
             format_size(item.storage_bytes),
@@ -94,6 +100,8 @@ def _facts(result: Inspection) -> list[tuple[str, str]]:
         if sizes:
             facts.append((label, listing((f"{name} {format_size(nbytes)}" for name, nbytes in sizes.items()), 6)))
     facts += [("optimizer", _optimizer(item)) for item in result.optimizers[:4]]
+    if result.lacks:
+        facts.append(("not found", f"{'; '.join(_LACKING[role] for role in result.lacks)}. {_CHECK_RESUME}"))
     if result.verified is not None:
         read = f"{format_size(result.verified['checked_bytes'])} read"
         if without := result.verified["bytes_without_checksum"]:

@@ -10,7 +10,7 @@ from ...core.text import counted, format_size, listing
 from ...core.tree import storages, walk
 from ...formats.sections.pairing import distinct_weights, moments, parameter_shape
 from ...formats.sections.state_dicts import optimizer_state
-from .evidence import Check, Evidence
+from .evidence import REPAIR, Check, Evidence
 
 _PAST = re.compile(r"(?<![a-z])(history|old|older|prev|previous|past|stale|backups?|snapshots)(?![a-z])")
 
@@ -25,29 +25,44 @@ def optimizer_in_scheduler(evidence: Evidence) -> Iterator[Finding]:
                 "duplicate-state",
                 f"{section.key} holds a whole pickled {dragged[0].name}, with {format_size(nbytes)} of parameters "
                 "and state. Loading it gives the scheduler a second optimizer, which keeps those tensors alive.",
-                "Leave the optimizer out of the scheduler's state_dict(). safe_resume() keeps the scheduler's own.",
+                "Leave the optimizer out of the scheduler's state_dict(). safe_resume() keeps the scheduler's own. "
+                f"{REPAIR} writes a copy without it.",
                 nbytes,
             )
+
+
+def stale_optimizers(index: Index) -> Iterator[tuple[list[Section], list[Section]]]:
+    """For each optimizer that has them: its stale states, and those in use.
+
+    Optimizers that look alike are ordinary: twin networks, two losses, one for each rank. A history is not.
+    """
+    alike: dict[object, list[Section]] = {}
+    for optimizer in _every_optimizer(index):
+        alike.setdefault(_layout(optimizer), []).append(optimizer)
+    for copies in alike.values():
+        stale = _stale_among(copies, index) if len(copies) > 1 else []
+        in_use = [copy for copy in copies if copy not in stale]
+        if _wasted_bytes(stale, in_use):
+            yield stale, in_use
+
+
+def _wasted_bytes(stale: list[Section], in_use: list[Section]) -> int:
+    wasted = storages([copy.node for copy in stale]).keys() - storages([copy.node for copy in in_use]).keys()
+    return sum(storage.nbytes for storage in wasted)
 
 
 def stale_copies(evidence: Evidence) -> Iterator[Finding]:
-    """Optimizers that look alike are ordinary: twin networks, two losses, one for each rank. A history is not."""
-    alike: dict[object, list[Section]] = {}
-    for optimizer in _every_optimizer(evidence.index):
-        alike.setdefault(_layout(optimizer), []).append(optimizer)
-    for copies in alike.values():
-        stale = _stale_among(copies, evidence.index) if len(copies) > 1 else []
-        in_use = [copy for copy in copies if copy not in stale]
-        wasted = storages([copy.node for copy in stale]).keys() - storages([copy.node for copy in in_use]).keys()
-        if nbytes := sum(storage.nbytes for storage in wasted):
-            yield finding(
-                "duplicate-state",
-                f"Beside {in_use[-1].key}, it holds {counted(len(stale), 'stale state')} of the same optimizer, "
-                f"{format_size(nbytes)} in all: {listing((copy.key for copy in stale), 3)}. torch.load loads every "
-                "one, and a resume needs only the latest.",
-                "Save only the latest optimizer state. Do not carry the loaded one into the next checkpoint.",
-                nbytes,
-            )
+    for stale, in_use in stale_optimizers(evidence.index):
+        nbytes = _wasted_bytes(stale, in_use)
+        yield finding(
+            "duplicate-state",
+            f"Beside {in_use[-1].key}, it holds {counted(len(stale), 'stale state')} of the same optimizer, "
+            f"{format_size(nbytes)} in all: {listing((copy.key for copy in stale), 3)}. torch.load loads every "
+            "one, and a resume needs only the latest.",
+            "Save only the latest optimizer state. Do not carry the loaded one into the next checkpoint. "
+            f"{REPAIR} writes a copy without the rest.",
+            nbytes,
+        )
 
 
 def _every_optimizer(index: Index) -> Iterator[Section]:

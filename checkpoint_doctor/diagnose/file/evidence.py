@@ -2,13 +2,17 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from ...core.finding import Finding
-from ...core.index import Index
+from ...core.index import Index, Section
 from ...formats.progress import RecordedProgress
+from ...formats.salvage import is_whole
 from ...formats.scalars import Scalars
 from ...formats.underflow import Underflow
 from ...formats.verify import Verification
+
+REPAIR = "`ckpt-doctor repair SOURCE DESTINATION`"
 
 
 @dataclass
@@ -19,6 +23,11 @@ class Evidence:
     # These two come from the tensors' data, and are empty where it was not read.
     verification: Verification = field(default_factory=Verification)
     underflow: list[Underflow] = field(default_factory=list)
+
+    @cached_property
+    def broken(self) -> list[Section]:
+        corrupt = self.verification.corrupt_storages
+        return [section for section in self.index.sections if not is_whole(self.index, section, corrupt)]
 
 
 Check = Callable[[Evidence], Iterator[Finding]]

@@ -2,7 +2,7 @@
 
 from ...core.finding import Finding, by_importance
 from ...core.results import Inspection
-from ...core.text import counted, first_sentences, format_size
+from ...core.text import counted, first_sentences, format_size, listing
 from ...formats.underflow import half_precision_moments
 from . import duplicates, integrity, loading, optimizer_state
 from .contents import is_partitioned
@@ -34,16 +34,11 @@ def notes(evidence: Evidence, result: Inspection) -> list[str]:
             "The allocator's layout can add to these figures, and cannot be known from a file. compare-resume "
             "measures it."
         )
-    if result.forecast and index.format not in ("torch-zip", "torch-legacy"):
-        found.append(
-            "torch.load does not read this as one file. The rows stand for loaders that put all of its tensors "
-            "in the same places."
-        )
     if is_partitioned(index):
         found.append(
             "Its optimizer state is in flat ZeRO partitions, which only DeepSpeed can load: resume with "
-            "engine.load_checkpoint(). Under ZeRO stage 3 the weights are in them too, and DeepSpeed's "
-            "zero_to_fp32.py makes an ordinary file of those."
+            "engine.load_checkpoint(). Under ZeRO stage 3 the weights are in them too. `ckpt-doctor convert` "
+            "merges the folder's float32 weights into an ordinary file."
         )
     if result.verified is None and any(half_precision_moments(index)):
         found.append("Its second moments are float16, which may have rounded them to zero. --verify checks that.")
@@ -57,7 +52,9 @@ def verdict(result: Inspection) -> str:
     if errors == {"invalid-json"}:
         return "A JSON file of this checkpoint does not parse. Correct it before you resume."
     if errors:
-        return "This checkpoint is damaged. Do not resume from it."
+        whole = [item.key for item in result.sections if item.whole and item.role in ("model", "ema", "optimizer")]
+        survivors = f" Still whole: {listing(whole, 3)}." if any(whole) and "non-finite" not in errors else ""
+        return f"This checkpoint is damaged. Do not resume from it.{survivors}"
     warnings = {item.code: item for item in result.findings if item.severity == "warning"}
     sentences = [headline for code, headline in _HEADLINES.items() if code in warnings]
     sentences += [f"{first_sentences(item.message)}." for code, item in warnings.items() if code not in _HEADLINES]

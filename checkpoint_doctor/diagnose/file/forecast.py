@@ -73,8 +73,11 @@ class _Costs:
 
 
 def forecast(index: Index) -> list[Forecast]:
-    # None of the strategies can load ZeRO partitions.
-    if not index.with_role("model", "ema", "optimizer") or is_partitioned(index):
+    """Empty unless a script would resume from it with torch.load, or load its weights onto a GPU by that."""
+    if index.format not in ("torch-zip", "torch-legacy") or index.damage or is_partitioned(index):
+        return []
+    is_from_gpu = any(storage.device != "cpu" for storage in storages(index.root))
+    if not index.with_role("optimizer") and not (index.with_role("model", "ema") and is_from_gpu):
         return []
     costs = _Costs(index)
     unable = {"mmap"} if index.format == "torch-legacy" else set()

@@ -6,7 +6,8 @@ from ...core.errors import DamagedError
 from ...core.finding import Finding, finding
 from ...core.text import counted, listing
 from ...core.tree import storages
-from .evidence import Check, Evidence
+from ...formats.salvage import can_salvage
+from .evidence import REPAIR, Check, Evidence
 
 _EARLIER = (
     "Resume from an earlier checkpoint: latest_checkpoint(folder) finds the newest whole one. save_checkpoint() "
@@ -40,10 +41,24 @@ def damage(evidence: Evidence) -> Iterator[Finding]:
     yield finding(
         damaged[0].code,
         f"The checkpoint is not whole: {causes}. {whole:,} of the {counted(len(every), 'storage')} that it lists "
-        "can still be read.",
-        fix,
+        f"can still be read.{_survivors(evidence)}",
+        f"{fix}{_salvage(evidence)}",
         lost or None,
     )
+
+
+def _survivors(evidence: Evidence) -> str:
+    keys = {
+        "Whole": [section.key for section in evidence.index.sections if section not in evidence.broken],
+        "Not whole": [section.key for section in evidence.broken],
+    }
+    return "".join(f" {label}: {listing(found)}." for label, found in keys.items() if any(found))
+
+
+def _salvage(evidence: Evidence) -> str:
+    if can_salvage(evidence.index, evidence.broken):
+        return f" {REPAIR} writes a copy with the sections that are whole."
+    return ""
 
 
 def invalid_json(evidence: Evidence) -> Iterator[Finding]:
@@ -57,8 +72,9 @@ def checksum_mismatch(evidence: Evidence) -> Iterator[Finding]:
         yield finding(
             "checksum-mismatch",
             f"The data of {listing(corrupt)} does not match its checksum. torch.load does not check, and "
-            "would load it as it is. All other tensors can be read.",
-            f"Copy the file again. {_EARLIER}",
+            "would load it as it is. All other tensors can be read."
+            f"{_survivors(evidence)}",
+            f"Copy the file again. {_EARLIER}{_salvage(evidence)}",
         )
 
 

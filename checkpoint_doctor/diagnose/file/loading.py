@@ -6,17 +6,18 @@ from collections.abc import Iterator
 
 from ...core.dtypes import ITEM_BYTES, is_floating
 from ...core.finding import Finding, finding
-from ...core.index import DenseTensor, Index, KeyPath, Section, Storage, dotted
+from ...core.index import CompoundTensor, DenseTensor, Index, KeyPath, Section, Storage, dotted
 from ...core.names import WRAPPER_PARTS
 from ...core.text import format_size, listing
-from ...core.tree import dense_tensors, named_children, storages
+from ...core.tree import dense_tensors, named_children, storages, tensors
 from ...formats.sections.pairing import distinct_weights, moments, pair_state, view_identity
 from ...formats.weights_only import refusals
 from .contents import is_partitioned
-from .evidence import Check, Evidence
+from .evidence import REPAIR, Check, Evidence
 
 _LEAST_WASTE_BYTES = 4096
 _SAFE_RESUME_READS_IT = "safe_resume() reads it without running any of its code."
+_REPAIR_MAKES_IT_PLAIN = f"{REPAIR} writes a copy that torch.load opens."
 _SAVE_IT_WHOLE = "No cast brings back what was rounded away, so save the state in the dtype that it trains in."
 _KEEP_AS_SAVED = 'state_dtype="saved" keeps it as saved, for an optimizer that accepts that.'
 # These frameworks load their own files, and choose the device themselves.
@@ -32,7 +33,10 @@ def saved_on_gpu(evidence: Evidence) -> Iterator[Finding]:
         nbytes = sum(storage.nbytes for storage in on_gpu)
         devices = listing(sorted({storage.device for storage in on_gpu}))
         by_framework = index.format in _LOADED_BY_FRAMEWORK
-        fix = 'Resume with safe_resume(), or pass map_location="cpu" and delete the loaded dict after use.'
+        fix = (
+            'Resume with safe_resume(), or pass map_location="cpu" and delete the loaded dict after use. '
+            f"{REPAIR} writes a copy that loads on the CPU."
+        )
         if by_framework or is_partitioned(index):
             fix = "Nothing, if its own framework resumes it. To open its files yourself, pass map_location."
         yield finding(
@@ -53,8 +57,7 @@ def oversized_storage(evidence: Evidence) -> Iterator[Finding]:
         views.setdefault(tensor.storage, []).append((path, tensor))
     wasted = []
     for storage, users in views.items():
-        waste = storage.nbytes - _used_bytes([tensor for _, tensor in users])
-        if waste >= _LEAST_WASTE_BYTES and 10 * waste >= storage.nbytes:
+        if waste := wasted_bytes(storage, [tensor for _, tensor in users]):
             wasted.append((waste, dotted(users[0][0])))
     if wasted:
         total = sum(waste for waste, _ in wasted)
@@ -63,9 +66,16 @@ def oversized_storage(evidence: Evidence) -> Iterator[Finding]:
             f"{format_size(total)} belongs to no tensor: "
             f"{listing((name for _, name in sorted(wasted, reverse=True)), 3)} view part of a larger storage, "
             "which is saved and loaded whole.",
-            "Clone such tensors before saving: {k: v.clone() for k, v in state.items()}.",
+            "Clone such tensors before saving: {k: v.clone() for k, v in state.items()}. "
+            f"{REPAIR} writes a copy without the waste.",
             total,
         )
+
+
+def wasted_bytes(storage: Storage, views: list[DenseTensor]) -> int:
+    """What no view uses of a storage. Zero where that is too little to matter."""
+    waste = storage.nbytes - _used_bytes(views)
+    return waste if waste >= _LEAST_WASTE_BYTES and 10 * waste >= storage.nbytes else 0
 
 
 def _used_bytes(views: list[DenseTensor]) -> int:
@@ -94,7 +104,7 @@ def key_prefix(evidence: Evidence) -> Iterator[Finding]:
                 f"Keys{where} contain {quoted}, as DataParallel, DDP and torch.compile add. "
                 "load_state_dict refuses them for a model that is not wrapped in the same way.",
                 "safe_resume() matches keys with or without these parts. Or save the state dict of the unwrapped "
-                "model.",
+                "model. `ckpt-doctor convert --rename OLD=NEW` changes a prefix in a copy.",
             )
 
 
@@ -148,16 +158,24 @@ def needs_unpickling(evidence: Evidence) -> Iterator[Finding]:
             "needs-unpickling",
             "pickle.dump wrote this, so torch.load cannot open it. pickle.load runs any code that it names, and has "
             "no map_location.",
-            f"{_SAFE_RESUME_READS_IT} Save with torch.save or save_checkpoint().",
+            f"{_SAFE_RESUME_READS_IT} {_REPAIR_MAKES_IT_PLAIN} Save with torch.save or save_checkpoint().",
         )
     elif names := refusals(index):
         reader = "DeepSpeed's load_checkpoint() reads it." if is_partitioned(index) else _SAFE_RESUME_READS_IT
+        if not is_partitioned(index) and not _has_tensor_subclass(index):
+            reader += f" {_REPAIR_MAKES_IT_PLAIN}"
         yield finding(
             "needs-unpickling",
             f"torch.load refuses this by default (weights_only=True), because of {listing(names)}.",
             f"{reader} Pass weights_only=False only for a file that you trust.",
             harmless=not storages(index.root),
         )
+
+
+def _has_tensor_subclass(index: Index) -> bool:
+    """One that wraps other tensors, which has no plain form."""
+    kinds = {tensor.kind for _, tensor in tensors(index.root) if isinstance(tensor, CompoundTensor)}
+    return bool(kinds & {"dtensor", "subclass"})
 
 
 CHECKS: list[Check] = [saved_on_gpu, oversized_storage, key_prefix, dtype_mismatch, needs_unpickling]

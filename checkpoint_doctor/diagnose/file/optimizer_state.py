@@ -1,18 +1,22 @@
 """Whether the saved optimizer state can continue the run."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
 from ...core.dtypes import is_floating
 from ...core.finding import Finding, finding
-from ...core.index import SavedTensor, Section, key_text
+from ...core.index import Index, SavedTensor, Section, key_text
 from ...core.optimizers import COUNTER_KEYS, PARAMETER_SHAPED_KEYS
 from ...core.text import counted, format_size, listing
-from ...core.tree import as_mapping, named_children, storages, tensors
+from ...core.tree import as_mapping, named_children, storages, tensors, walk
 from ...formats.scalars import step_counters
 from ...formats.sections.pairing import distinct_weights, moments, parameter_shape
-from .evidence import Check, Evidence
+from .evidence import REPAIR, Check, Evidence
+
+_SCHEDULER_NAME = re.compile(r"sched", re.IGNORECASE)
+_RNG_NAME = re.compile(r"rng|random", re.IGNORECASE)
 
 
 def _named(optimizer: Section) -> str:
@@ -31,9 +35,34 @@ def no_optimizer_state(evidence: Evidence) -> Iterator[Finding]:
         )
 
 
+def lacking_for_exact_resume(index: Index) -> list[str]:
+    """Roles. Only a damaged checkpoint may have had what it lacks, and one of weights alone is not for resuming."""
+    optimizers, roles = index.with_role("optimizer"), {section.role for section in index.sections}
+    if not optimizers or index.damage:
+        return []
+    lacking = [] if roles & {"model", "ema"} or any(item.state.get("partitioned") for item in optimizers) else ["model"]
+    # Every scheduler of torch's leaves this in the optimizer's groups.
+    was_scheduled = any("initial_lr" in group for item in optimizers for group in item.state["param_groups"])
+    if was_scheduled and "scheduler" not in roles and not _has_key(index, _SCHEDULER_NAME):
+        lacking.append("scheduler")
+    if "rng" not in roles and not _has_key(index, _RNG_NAME):
+        lacking.append("rng")
+    return lacking
+
+
+def _has_key(index: Index, name: re.Pattern[str]) -> bool:
+    """State in a form that is not recognised still has a telling name."""
+    return any(
+        isinstance(key, str) and name.search(key) and value
+        for _, node in walk(index.root)
+        for key, value in (as_mapping(node) or {}).items()
+        if not isinstance(value, str | int | float)
+    )
+
+
 def state_of_no_parameter(evidence: Evidence) -> Iterator[Finding]:
     for optimizer in evidence.index.with_role("optimizer"):
-        if orphans := _unlisted_entries(optimizer):
+        if orphans := unlisted_entries(optimizer):
             nbytes = sum(storage.nbytes for storage in storages(list(orphans.values())))
             yield finding(
                 "orphan-state",
@@ -41,12 +70,13 @@ def state_of_no_parameter(evidence: Evidence) -> Iterator[Finding]:
                 f"(the entries {listing(map(key_text, orphans), 3)}). load_state_dict keeps it in memory, no step "
                 "uses it, and it is saved again.",
                 "When you remove or replace a parameter, also delete optimizer.state[parameter]. If these "
-                "parameters should still train, put them back in a group.",
+                "parameters should still train, put them back in a group. "
+                f"{REPAIR} writes a copy without this state.",
                 nbytes,
             )
 
 
-def _unlisted_entries(optimizer: Section) -> dict[Any, Any]:
+def unlisted_entries(optimizer: Section) -> dict[Any, Any]:
     """Some optimizers keep state of their own under a name, beside their parameters'. That is no orphan."""
     # A pickled optimizer keys its state by the parameters themselves, which only the saved node still shows.
     saved = named_children(optimizer.node)

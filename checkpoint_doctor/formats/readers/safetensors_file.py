@@ -9,7 +9,7 @@ from .. import limits
 from ..pickles.tensor_calls import integer, sizes
 from .json_file import parse_json
 
-_DTYPES = {
+DTYPES = {
     "BOOL": "bool",
     "BF16": "bfloat16",
     "C64": "complex64",
@@ -36,7 +36,7 @@ def read_safetensors(file: OpenFile, span: Span) -> Index:
     if 8 + header_bytes > span.size:
         raise TruncatedError("it ends inside its header")
     header = _parse_header(read_at(file, span.start + 8, header_bytes))
-    header.pop("__metadata__", None)
+    metadata = header.pop("__metadata__", None)
     if len(header) > limits.TENSORS:
         raise limits.past_limit("tensors", limits.TENSORS)
     root = {}
@@ -46,6 +46,8 @@ def read_safetensors(file: OpenFile, span: Span) -> Index:
         except (KeyError, TypeError, ValueError, IndexError):
             raise DamagedError(f"its header's entry for {name!r} is malformed") from None
     index = Index(span.source.path, "safetensors", root, [span.source], "safetensors", parsed_bytes=header_bytes)
+    if isinstance(metadata, dict):
+        index.metadata = {key: value for key, value in metadata.items() if isinstance(value, str)}
     if any(tensor.storage and tensor.storage.offset is None for tensor in root.values()):
         index.damage.append(Damage("truncated", f"it ends at byte {span.size:,}, inside its tensor data"))
     return index
@@ -60,7 +62,7 @@ def _parse_header(raw: bytes) -> dict[str, Any]:
 
 
 def _tensor(span: Span, name: str, entry: Any, data_start: int) -> DenseTensor:
-    if entry["dtype"] not in _DTYPES:
+    if entry["dtype"] not in DTYPES:
         raise UnreadableError(f"{name!r} has the dtype {entry['dtype']!r}, which torch does not have")
     begin, end = map(integer, entry["data_offsets"])
     shape = sizes(entry["shape"])
@@ -69,7 +71,7 @@ def _tensor(span: Span, name: str, entry: Any, data_start: int) -> DenseTensor:
     storage = Storage(span.source, name, end - begin)
     if data_start + end <= span.end:
         storage.offset = data_start + begin
-    tensor = DenseTensor(_DTYPES[entry["dtype"]], shape, storage, contiguous_stride(shape))
+    tensor = DenseTensor(DTYPES[entry["dtype"]], shape, storage, contiguous_stride(shape))
     if tensor.nbytes != storage.nbytes:
         raise ValueError("shape and offsets disagree")
     return tensor

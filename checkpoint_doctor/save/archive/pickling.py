@@ -15,22 +15,10 @@ import torch
 
 from ...stream.origins import origin_of
 from .reading import Run, run_of
+from .zip_layout import Record
 
 # The only one that torch.load(weights_only=True) reads.
 _PROTOCOL = 2
-
-
-@dataclass(eq=False, slots=True)
-class Record:
-    name: str
-    data: bytes | Run
-    # These two are set by whoever lays the file out and writes the data.
-    offset: int = 0
-    crc32: int = 0
-
-    @property
-    def nbytes(self) -> int:
-        return len(self.data) if isinstance(self.data, bytes) else self.data.nbytes
 
 
 @dataclass(frozen=True)
@@ -46,7 +34,7 @@ class _PartOfStorage:
     run: Run
 
 
-def records_of(value: object) -> list[Record]:
+def records_of(value: object) -> list[Record[Run]]:
     """Raises RuntimeError or KeyError for a tensor that torch.save refuses."""
     pickled = io.BytesIO()
     pickler = _Pickler(pickled)

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import IO
 
+import torch
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
 from ...core.errors import CheckpointError
@@ -18,10 +19,10 @@ from ...core.memory import MAX_THREADS
 from ...core.text import MIB
 from ...storage.atomic import not_saved, replace_file
 from ..readable import refuse_unreadable
-from .pickling import Alone, Record, records_of
+from .pickling import Alone, records_of
 from .reading import Reader, Readers, Run
 from .threads import run_on_threads
-from .zip_layout import zip_parts
+from .zip_layout import ALIGNMENT, Record, zip_parts
 
 # A smaller record is not worth a system call of its own.
 _SMALL_BYTES = 2**16
@@ -70,11 +71,16 @@ def write_values(place: str | IO[bytes], values: list[object], writing: Writing)
     return sizes
 
 
-def _lay_out(zips: list[list[Record]]) -> list[int]:
+def _parts(records: list[Record[Run]]) -> Iterator[bytes | Record[Run]]:
+    # From torch 2.7 the user can ask for a wider alignment, for direct reads by the GPU.
+    return zip_parts(records, getattr(torch.serialization, "_get_storage_alignment", lambda: ALIGNMENT)())
+
+
+def _lay_out(zips: list[list[Record[Run]]]) -> list[int]:
     at, sizes = 0, []
     for records in zips:
         start = at
-        for part in zip_parts(records):
+        for part in _parts(records):
             if isinstance(part, Record):
                 part.offset = at
                 at += part.nbytes
@@ -86,13 +92,13 @@ def _lay_out(zips: list[list[Record]]) -> list[int]:
 
 @dataclass(slots=True)
 class _Task:
-    record: Record
+    record: Record[Run]
     piece: Run
     offset: int
     crc32: int = 0
 
 
-def _write_large_records(descriptor: int, zips: list[list[Record]], writing: Writing) -> set[Record]:
+def _write_large_records(descriptor: int, zips: list[list[Record[Run]]], writing: Writing) -> set[Record[Run]]:
     tasks = []
     for records in zips:
         for record in records:
@@ -140,11 +146,13 @@ class _Syncer:
                 self._lock.release()
 
 
-def _write_in_order(file: IO[bytes], zips: list[list[Record]], written: set[Record], writing: Writing) -> None:
+def _write_in_order(
+    file: IO[bytes], zips: list[list[Record[Run]]], written: set[Record[Run]], writing: Writing
+) -> None:
     left = [record.data for records in zips for record in records if record not in written]
     with Readers((data for data in left if isinstance(data, Run)), 1).one() as reader:
         for records in zips:
-            for part in zip_parts(records):
+            for part in _parts(records):
                 if isinstance(part, bytes):
                     _write(file, memoryview(part))
                 elif part in written:
@@ -156,7 +164,7 @@ def _write_in_order(file: IO[bytes], zips: list[list[Record]], written: set[Reco
                     writing.check()
 
 
-def _write_data(file: IO[bytes], record: Record, reader: Reader) -> None:
+def _write_data(file: IO[bytes], record: Record[Run], reader: Reader) -> None:
     pieces = [memoryview(record.data)] if isinstance(record.data, bytes) else map(reader.read, record.data.pieces())
     for data in pieces:
         record.crc32 = crc32(data, record.crc32)

@@ -6,11 +6,11 @@ every record's place is known before any data is read.
 
 import struct
 from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Generic, Protocol, TypeVar
 
-import torch
-
-from .pickling import Record
-
+# mmap=True needs aligned data.
+ALIGNMENT = 64
 _FOLDER = "archive/"
 # A size or an offset from here on does not fit its field, and goes into a zip64 one.
 _LIMIT = 0xFFFFFFFF
@@ -21,10 +21,30 @@ _ZIP64_VERSION = 45
 _FLAGS = 0x0008 | 0x0800
 
 
-def zip_parts(records: list[Record]) -> Iterator[bytes | Record]:
+class _Sized(Protocol):
+    @property
+    def nbytes(self) -> int: ...
+
+
+# Data that is read only when its turn comes.
+Data = TypeVar("Data", bound=_Sized)
+
+
+@dataclass(eq=False, slots=True)
+class Record(Generic[Data]):
+    name: str
+    data: bytes | Data
+    # These two are set by whoever lays the file out and writes the data.
+    offset: int = 0
+    crc32: int = 0
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.data) if isinstance(self.data, bytes) else self.data.nbytes
+
+
+def zip_parts(records: list[Record[Data]], alignment: int = ALIGNMENT) -> Iterator[bytes | Record[Data]]:
     """The zip from start to end. A record stands for its data, and must have its checksum before the next part."""
-    # mmap=True needs aligned data. From torch 2.7 the user can ask for more, for direct reads by the GPU.
-    alignment = getattr(torch.serialization, "_get_storage_alignment", lambda: 64)()
     at, directory = 0, []
     for record in records:
         name = (_FOLDER + record.name).encode()
@@ -54,7 +74,7 @@ def _local_header(name: bytes, nbytes: int, at: int, alignment: int) -> bytes:
     return struct.pack("<4sHH18xHH", b"PK\x03\x04", 0, _FLAGS, len(name), len(extra)) + name + extra
 
 
-def _directory_entry(name: bytes, record: Record, at: int) -> bytes:
+def _directory_entry(name: bytes, record: Record[Any], at: int) -> bytes:
     numbers = [record.nbytes, record.nbytes, at]
     extra = _zip64_field([number for number in numbers if number >= _LIMIT])
     size, _, offset = (min(number, _LIMIT) for number in numbers)

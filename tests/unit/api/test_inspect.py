@@ -5,7 +5,8 @@ import copy
 import os
 import random
 
-import numpy as np
+import numpy as npfrom dataclasses import replace
+
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -139,7 +140,7 @@ def test_a_file_cut_anywhere_is_truncated_and_shows_what_is_left(path, container
         os.truncate(path, cut)
         found = inspect_checkpoint(path, verify=True)
         assert codes(found, "error") == {"truncated"}, cut
-        assert cut < 0.6 * size or found.sections == whole.sections
+        assert cut < 0.6 * size or [replace(item, whole=True) for item in found.sections] == whole.sections
 
 
 def test_a_flipped_bit_is_found_only_by_verify(path):
