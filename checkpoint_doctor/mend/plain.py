@@ -40,7 +40,8 @@ _KEPT_NAMES = {f"torch.{dtype}" for dtype in ITEM_BYTES} | {"torch.per_tensor_af
 _MOST_INT_BITS = 255 * 8 - 1
 _MOST_RANGE_ITEMS = 2**16
 _NUMPY_CODE = re.compile(r"[biufcSU]\d{1,6}|O[48]")
-_MALFORMED = (TypeError, ValueError, IndexError, AttributeError, OverflowError)
+# The last is how NumPy refuses text that is not Unicode.
+_MALFORMED = (TypeError, ValueError, IndexError, AttributeError, OverflowError, SystemError)
 # Changes that the script will not notice, since the plain form serves wherever the object did.
 _UNNOTICED = re.compile(r"numpy\..*\.scalar|torch\.torch_version\.TorchVersion")
 

@@ -37,7 +37,7 @@ def new_destination(destination: PathLike, source: PathLike) -> str:
     if path == location(source) and entries.exists(path):
         raise UsageError(f"{path} is the source, which is never changed. Give another destination.")
     if entries.exists(path) or entries.is_link(path):
-        raise UsageError(f"{path} exists, and is never overwritten. Give another destination, or delete it first.")
+        raise UsageError(f"{path} exists, and is never overwritten. Give another destination.")
     return path
 
 

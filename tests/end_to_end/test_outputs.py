@@ -33,7 +33,8 @@ class Page(HTMLParser):
 
 def test_names_from_a_file_stay_text(tmp_path):
     path = tmp_path / "模型 1.pt"
-    torch.save({HOSTILE: {f"{HOSTILE}.weight": torch.ones(2)}}, path)
+    optimizer = {"state": {}, "param_groups": [{"params": [0]}]}
+    torch.save({HOSTILE: {f"{HOSTILE}.weight": torch.ones(2)}, "optimizer": optimizer}, path)
     done = doctor(
         "inspect", "~/模型 1.pt", "--tensors", "--html", "~/r.html", "--markdown", "~/r.md", env={"HOME": str(tmp_path)}
     )

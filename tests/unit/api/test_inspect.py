@@ -4,9 +4,9 @@ import argparse
 import copy
 import os
 import random
+from dataclasses import replace
 
-import numpy as npfrom dataclasses import replace
-
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file

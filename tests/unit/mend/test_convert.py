@@ -202,9 +202,13 @@ def test_our_own_file_still_resumes_with_fewer_sections_and_new_names(path, out)
     assert_same(list(fresh), [model, optimizer])
 
 
-def test_our_own_folder_becomes_a_file_with_the_same_contents(out):
+def test_our_own_folder_becomes_a_file_that_resumes(out):
     convert_checkpoint(SAMPLES / "sharded-v1", out)
-    assert load(out)["checkpoint_doctor"]["sections"]["optimizer"] == "optimizer"
+    model = torch.nn.Linear(1, 3, bias=False)
+    optimizer = torch.optim.SGD(model.parameters(), momentum=0.5)
+    assert safe_resume(out, model, optimizer).rng_restored
+    assert model.weight.tolist() == load(out)["model"]["weight"].tolist() == [[0], [1], [2]]
+    assert optimizer.state[model.weight]["momentum_buffer"].tolist() == [[1]] * 3
     assert diff_checkpoints(SAMPLES / "sharded-v1", out).identical
 
 
