@@ -18,7 +18,7 @@ from ..formats.sections.state_dicts import is_module
 from ..storage.paths import PathLike, shown, split
 from . import zero
 from .editing import ABSENT, with_sections
-from .selection import as_names, chosen_sections, content, is_inside, tree_of
+from .selection import as_names, chosen_sections, content, is_inside, refuse_own_states, tree_of
 from .weights import Caster, Renamer, checked_dtype
 from .writing import explained, is_safetensors, new_destination, write_tree
 
@@ -70,6 +70,8 @@ def convert_checkpoint(
         if merges:
             index = zero.merged(index, result)
         sections = chosen_sections(index, names) if names else _default_sections(index, path)
+        if not names or len(sections or ()) > 1:
+            refuse_own_states(index)
     if not all(is_whole(index, section) for section in sections or ()):
         raise damage_error(index)
     with explained(index.path, _NOTHING_WRITTEN):
@@ -145,11 +147,7 @@ def _left_out(index: Index, kept: list[Section]) -> Iterator[str]:
 
 def _rank_notes(index: Index) -> list[str]:
     if index.format == "dcp" and OTHER_RANKS_KEY in (index.declared_roles or ()):
-        own = listing(key for key in named_children(index.root[OTHER_RANKS_KEY].get("1")) if key != HEADER_KEY)
-        return [
-            f"Each rank saved its own {own}, and such state cannot be merged. Rank 0's is under the usual key, and "
-            f"the rest are under {OTHER_RANKS_KEY}. Resume the run from the source."
-        ]
+        return [f"Each rank saved state of its own. The usual keys have rank 0's, and {OTHER_RANKS_KEY} has the rest."]
     if ranks_with_metadata(index) and (paths := paths_that_differ_by_rank(index.path)):
         return [f"The ranks saved different values of {listing(map(dotted, paths), 3)}. Rank 0's were written."]
     if index.format == "deepspeed" and "model" not in index.root and any("mp_rank_01" in stem for stem in index.root):

@@ -19,7 +19,7 @@ from ..formats.underflow import half_precision_moments
 from ..storage.paths import PathLike, shown
 from . import zero
 from .editing import ABSENT, with_sections
-from .selection import header_for
+from .selection import header_for, refuse_own_states
 from .writing import explained, is_safetensors, new_destination, write_tree
 
 _WITHOUT = {
@@ -61,6 +61,7 @@ def repair_checkpoint(source: PathLike, destination: PathLike, *, progress: Prog
             raise UsageError("repair keeps its layout, which safetensors cannot hold. Give a .pt file, or use convert")
         if zero.can_merge(index) and not index.damage:
             raise UsageError("only DeepSpeed can load its ZeRO partitions. `ckpt-doctor convert` merges its weights")
+        refuse_own_states(index)
         checked = verified(index, progress)
         broken = _broken_sections(index, checked.corrupt_storages)
         write_tree(index, _mended_tree(index, broken, checked.corrupt_storages, result), path, result, progress)

@@ -7,6 +7,7 @@ from ..core import rank_layout
 from ..core.errors import UsageError
 from ..core.index import HEADER_KEY, Index, Section
 from ..core.text import listing
+from ..core.tree import named_children
 from ..formats.sections.lookup import section_at
 
 
@@ -25,6 +26,17 @@ def chosen_sections(index: Index, names: list[str]) -> list[Section]:
             raise UsageError(f"it has no role or key {name!r}. Its sections are: {listing(has, 12) or 'none'}")
         chosen.update({section.key: section for section in found})
     return [section for section in chosen.values() if not any(is_inside(section, other) for other in chosen.values())]
+
+
+def refuse_own_states(index: Index) -> None:
+    """In one file, such state would give every rank of a resume rank 0's."""
+    if index.format == "dcp" and rank_layout.OTHER_RANKS_KEY in (index.declared_roles or ()):
+        keys = [key for key in named_children(index.root[rank_layout.OTHER_RANKS_KEY].get("1")) if key != HEADER_KEY]
+        key = listing(keys[:1])
+        raise UsageError(
+            f"each rank saved its own {listing(keys)}, which cannot be merged into one file. Take one section of one "
+            f"rank, with convert --only {key} for rank 0, or --only {rank_layout.OTHER_RANKS_KEY}.1.{key} for rank 1"
+        )
 
 
 def is_inside(inner: Section, outer: Section) -> bool:

@@ -6,6 +6,7 @@ import sys
 import tracemalloc
 import warnings
 import zipfile
+from functools import partial
 
 import numpy as np
 import pytest
@@ -205,7 +206,7 @@ def test_our_own_file_still_resumes_with_fewer_sections_and_new_names(path, out)
 def test_our_own_folder_becomes_a_file_that_resumes(out):
     convert_checkpoint(SAMPLES / "sharded-v1", out)
     model = torch.nn.Linear(1, 3, bias=False)
-    optimizer = torch.optim.SGD(model.parameters(), momentum=0.5)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1, momentum=0.5)
     assert safe_resume(out, model, optimizer).rng_restored
     assert model.weight.tolist() == load(out)["model"]["weight"].tolist() == [[0], [1], [2]]
     assert optimizer.state[model.weight]["momentum_buffer"].tolist() == [[1]] * 3
@@ -213,7 +214,12 @@ def test_our_own_folder_becomes_a_file_that_resumes(out):
 
 
 def test_state_that_each_rank_saved_for_itself_is_not_passed_off_as_merged(out):
-    assert "cannot be merged" in convert_checkpoint(SAMPLES / "per-rank-v2", out, only="model").notes[0]
+    folder = SAMPLES / "per-rank-v2"
+    for write in (convert_checkpoint, repair_checkpoint, partial(convert_checkpoint, only=["model", "optimizer"])):
+        with pytest.raises(UsageError, match=r"cannot be merged.*--only other_ranks\.1\.model"):
+            write(folder, out)
+    convert_checkpoint(folder, out, only="other_ranks.1.model")
+    assert load(out)["weight"].tolist() == [[1.5, 2.5]]
 
 
 def test_safetensors_keeps_its_metadata(tmp_path, flat):
