@@ -18,6 +18,7 @@ from checkpoint_doctor.diagnose.compare.comparability import outcome
 from checkpoint_doctor.diagnose.processes import training_processes
 from checkpoint_doctor.diagnose.run.summary import summarise
 from checkpoint_doctor.launch.commands import Launcher, as_command
+from checkpoint_doctor.launch.guard.trials import Guard
 from checkpoint_doctor.recording.contents import Recording
 from checkpoint_doctor.recording.events import OutOfMemory
 from checkpoint_doctor.recording.plan import ProbePlan
@@ -84,7 +85,7 @@ def main() -> None:
             )
             subprocess.run(save, check=True)
         expandable = ["env", "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True", *resume]
-        launcher = Launcher(scratch, guarded=True)
+        launcher = Launcher(scratch, guard=Guard.strongest(scratch))
         results = list(
             commands.map(lambda command: measure(launcher, command, args.percents, pool), [fresh, resume, expandable])
         )

@@ -16,6 +16,7 @@ from checkpoint_doctor.diagnose.compare.comparability import loss_gap
 from checkpoint_doctor.diagnose.processes import training_processes
 from checkpoint_doctor.diagnose.run.summary import summarise
 from checkpoint_doctor.launch.commands import Launcher, as_command
+from checkpoint_doctor.launch.guard.trials import Guard
 from checkpoint_doctor.storage.scratch import temporary_folder
 
 PRECISION = 16 * MIB
@@ -46,7 +47,7 @@ def main() -> None:
         "with --expandable-segments": [*RUN, "--expandable-segments", "--", *args.resume],
     }
     with temporary_folder() as scratch, ThreadPoolExecutor() as pool:
-        launcher = Launcher(scratch, guarded=True)
+        launcher = Launcher(scratch, guard=Guard.strongest(scratch))
         unlimited = pool.submit(train, launcher, args.resume)
         limit = smallest_limit(launcher, args.fresh)
         print(f"a fresh start trains in {limit / MIB:,.0f} MiB")

@@ -12,6 +12,7 @@ from ..core.errors import RunError, UsageError
 from ..core.finding import finding
 from ..core.results import REACHED_STEPS, Progress
 from ..core.resume_check import ResumeCheck
+from ..core.secrets import hiding_secrets
 from ..core.text import listing
 from ..diagnose.exactness.followed import followed_ranks
 from ..diagnose.exactness.late_save import fits_better, resumed_copy
@@ -20,6 +21,7 @@ from ..diagnose.exactness.steps import first_real
 from ..diagnose.exactness.verdict import judge
 from ..diagnose.processes import step_seconds
 from ..launch.commands import as_command
+from ..launch.guard.trials import Guard
 from ..launch.recorded import Run
 from ..recording.exactness import Stretch, Update
 from ..storage.scratch import temporary_folder
@@ -41,12 +43,14 @@ class _RunPair:
         return pair_ranks(self.fresh.recording, self.resumed.recording)
 
 
+@hiding_secrets
 def check_resume(
     fresh: str | Sequence[str],
     resume: str | Sequence[str],
     *,
     steps: int | None = None,
     timeout: float | None = None,
+    allow_writes: bool = False,
     progress: Progress | None = None,
 ) -> ResumeCheck:
     """Find out whether a resume continues the run that saved it, and name what it lost.
@@ -59,12 +63,14 @@ def check_resume(
         steps: How many optimizer steps to compare after the save. By default 5, and then 40 if those show no
             effect and more are quick.
         timeout: The seconds after which any one run is stopped. By default there is no limit.
+        allow_writes: Go on where the kernel cannot guard your files, so that a trial may change them.
         progress: Called with a label, the runs done and the runs expected.
     """
     if (steps is not None and steps < 1) or (timeout is not None and timeout <= 0):
         raise UsageError("--steps and --timeout must be above zero.")
     with temporary_folder() as scratch:
-        runs = ResumeRuns(as_command(fresh), as_command(resume), scratch, steps or _STEPS, timeout, progress)
+        commands = as_command(fresh), as_command(resume)
+        runs = ResumeRuns(*commands, Guard.strongest(scratch, allow_writes), steps or _STEPS, timeout, progress)
         began = time.monotonic()
         pair = _RunPair(*runs.save_and_resume())
         late_note = None
@@ -76,6 +82,7 @@ def check_resume(
         result = _check(runs, pair)
         result.notes += [late_note] if late_note else []
         result.saved_files = [_short(path) for path in runs.saved_files]
+        runs.guard.sign(result)
         return result
 
 
@@ -110,7 +117,7 @@ def _look_further(runs: ResumeRuns, pair: _RunPair, seconds_so_far: float) -> _R
 
 def _short(path: str) -> str:
     with contextlib.suppress(ValueError):
-        if not (relative := os.path.relpath(path)).startswith(".."):
+        if "://" not in path and not (relative := os.path.relpath(path)).startswith(".."):
             return relative
     return path
 

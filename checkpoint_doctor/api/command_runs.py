@@ -13,14 +13,15 @@ from ..diagnose.processes import by_rank, checkpoint_loads
 from ..fixes.fix import Fix
 from ..fixes.trial.unchanged import Unchanged
 from ..launch.commands import Launcher
+from ..launch.guard.trials import Guard
 from ..launch.recorded import Run
 from ..recording.contents import Process
 from ..recording.plan import ProbePlan
 
 
 class CommandRuns:
-    def __init__(self, scratch: str, steps: int, limit: int | None, timeout: float | None, progress: Progress) -> None:
-        self.launcher = Launcher(scratch, timeout, guarded=True)
+    def __init__(self, guard: Guard, steps: int, limit: int | None, timeout: float | None, progress: Progress) -> None:
+        self.guard, self.launcher = guard, Launcher(guard.scratch, timeout, guard)
         self.steps, self.limit, self.progress = steps, limit, progress
         self.plan = ProbePlan(steps=steps, memory_limit=limit)
         self.done = 0
@@ -48,11 +49,14 @@ class CommandRuns:
         run = self.launcher.run(command, plan)
         for path, signature in self.files.items():
             if signature and _signature(path) != signature:
-                raise RunError(
-                    f"{path} changed during a trial, by means that cannot be guarded, such as a shell command or "
-                    "another program. No more trials were run."
-                )
+                raise RunError(f"{path} changed during a trial, so no more were run. {self._who_changed_it}")
         return run
+
+    @property
+    def _who_changed_it(self) -> str:
+        if self.guard.level in ("view", "restricted"):
+            return "No trial can write to it. If a running job saves there, resume from a copy."
+        return "With --allow-writes, a shell command or another program in a trial can do that."
 
     def resume(self, command: list[str], fix: Fix | None, edited: Mapping[str, bytes] | None = None) -> Run:
         """Also notes which checkpoints the command reads."""

@@ -7,10 +7,12 @@ from collections.abc import Callable, Sequence
 
 from ..core.errors import UsageError
 from ..core.results import Comparison, Progress
+from ..core.secrets import hiding_secrets
 from ..core.strategies import FRESH, STRATEGIES, select
 from ..core.text import parse_size
 from ..core.workload import Workload
 from ..formats.local_copy import local_copy
+from ..launch.guard.trials import Guard
 from ..launch.trials import IN_TRIAL_VARIABLE
 from ..recording.trials import Job
 from ..storage.paths import PathLike, as_url, local_path, location
@@ -25,6 +27,7 @@ LEAST_STEPS = 3
 _HUNG_AFTER_SECONDS = 300.0
 
 
+@hiding_secrets
 def compare_resume(
     checkpoint: PathLike | None = None,
     *,
@@ -40,6 +43,7 @@ def compare_resume(
     find_batch_size: bool = False,
     find_memory_limit: bool = False,
     timeout: float | None = None,
+    allow_writes: bool = False,
     progress: Progress | None = None,
     on_diagnosis: Callable[[Comparison], None] | None = None,
 ) -> Comparison:
@@ -62,6 +66,7 @@ def compare_resume(
         find_batch_size: Also find the largest batch that trains under each strategy.
         find_memory_limit: Also confirm each need with real runs, under limits on either side of it.
         timeout: Seconds after which a silent trial, or your command, is stopped.
+        allow_writes: Go on where the kernel cannot guard your files, so that a trial may change them.
         progress: Called with (label, done, total) before each run.
         on_diagnosis: For commands, called with the result of the two runs alone, just before fixes are tried.
     """
@@ -99,10 +104,11 @@ def compare_resume(
                 raise UsageError("--fresh and --resume go together: give both commands.")
             if device != "auto":
                 raise UsageError("--device does not apply to --fresh and --resume: the script chooses its device.")
-            runs = CommandRuns(scratch, steps, limit, timeout, report)
+            runs = CommandRuns(Guard.strongest(scratch, allow_writes), steps, limit, timeout, report)
             result = compare_and_fix(runs, fresh, resume, chosen, on_diagnosis)
             if find_memory_limit:
                 confirm_limits(runs, result)
+            runs.guard.sign(result)
             return result
         default = [name for name, strategy in STRATEGIES.items() if strategy.default]
         job = Job(
@@ -117,8 +123,9 @@ def compare_resume(
         )
         names = select(chosen, list(STRATEGIES), default, always=[FRESH])
         url = None if checkpoint is None else as_url(location(checkpoint))
+        guard = None if job.workload in BUILT_IN_WORKLOADS else Guard.strongest(scratch, allow_writes)
         return WorkloadComparison(
-            job, names, find_batch_size, find_memory_limit, timeout or _HUNG_AFTER_SECONDS, report, url
+            job, names, find_batch_size, find_memory_limit, timeout or _HUNG_AFTER_SECONDS, report, url, guard
         ).run()
 
 

@@ -1,10 +1,10 @@
 """Runs a user's fresh and resume commands, and gathers the evidence that the judge needs."""
 
 import re
-import shlex
 
 from ..core.errors import RunError
 from ..core.results import Trial
+from ..core.secrets import command_text
 from ..core.strategies import AS_WRITTEN, FRESH
 from ..core.text import listing
 from ..diagnose.accounts.subtraction import peaks_of
@@ -65,7 +65,7 @@ def compare_commands(runs: CommandRuns, fresh_words: list[str], resume_words: li
     baseline, setup = process_of(fresh, rank), fresh.recording.last(Setup)
     evidence = Evidence(
         device=_measurable_device(baseline),
-        workload=shlex.join(resume_words),
+        workload=command_text(resume_words),
         memory_limit_bytes=runs.limit,
         environment=setup.environment if setup else {},
         fresh=measure_command(fresh_row, baseline),
@@ -88,11 +88,12 @@ def _did_not_resume(written: Run, resume_words: list[str]) -> str:
     if files := dict.fromkeys(load.path or f"the load at {load.location}" for load in _loads(written)):
         return (
             "Nothing was resumed: the resume command loads only what the fresh command loads too "
-            f"({listing(files, 3)}). {_MUST_EXIST} Check its path: {shlex.join(resume_words)}"
+            f"({listing(files, 3)}). {_MUST_EXIST} Check its path: {command_text(resume_words)}"
         )
     return (
         "The resume command never loaded a checkpoint, as far as can be seen: it opened no large file and has no "
-        f"tensors that the fresh command lacks. {_MUST_EXIST} Check the command's arguments: {shlex.join(resume_words)}"
+        f"tensors that the fresh command lacks. {_MUST_EXIST} Check the command's arguments: "
+        f"{command_text(resume_words)}"
     )
 
 

@@ -12,6 +12,7 @@ from ..diagnose.compare.evidence import Evidence
 from ..diagnose.compare.judge import judge
 from ..diagnose.compare.trials import Measured, measure_job
 from ..diagnose.need.replayed import replayed
+from ..launch.guard.trials import Guard
 from ..launch.recorded import Run
 from ..launch.trials import run_job
 from ..recording.trials import Found, Job, JobError, Prepared, Trained
@@ -33,6 +34,7 @@ class WorkloadComparison:
     progress: Progress
     # Where the job's checkpoint was downloaded from.
     url: str | None = None
+    guard: Guard | None = None
     done: int = 0
 
     def run(self) -> Comparison:
@@ -59,7 +61,10 @@ class WorkloadComparison:
             resumes=measured[1:],
             notes=notes,
         )
-        return judge(evidence)
+        result = judge(evidence)
+        if self.guard:
+            self.guard.sign(result)
+        return result
 
     @property
     def _jobs_a_strategy(self) -> int:
@@ -68,7 +73,7 @@ class WorkloadComparison:
     def _run(self, label: str, job: Job) -> Run:
         self.progress(label, self.done, 1 + len(self.names) * self._jobs_a_strategy)
         self.done += 1
-        return run_job(label, job, self.timeout)
+        return run_job(label, job, self.timeout, self.guard)
 
     def _prepare(self) -> Prepared:
         run = self._run("prepare", dataclasses.replace(self.job, files=[STRATEGIES[name].file for name in self.names]))

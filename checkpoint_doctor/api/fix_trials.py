@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 
 from ..core.results import Comparison, Trial
+from ..core.secrets import hide_secrets, without_secrets
 from ..core.strategies import select
 from ..diagnose.compare.advice import best_edit, helps, reconcile
 from ..diagnose.compare.evidence import Evidence
@@ -46,7 +47,7 @@ def compare_and_fix(
     if not can_compare or (as_written.removes_extra and not chosen):
         return reconcile(judge(evidence))
     if on_diagnosis:
-        on_diagnosis(reconcile(judge(evidence)))
+        on_diagnosis(without_secrets(reconcile(judge(evidence))))
 
     script = script_of(evidence.resumes[0].process, evidence.fresh.process)
     proposals = in_order_of_effort([_proposal(fix, script, resume_words, evidence.device) for fix in fixes])
@@ -58,6 +59,8 @@ def compare_and_fix(
         for proposal in proposals
         if proposal.patch and not proposal.command and proposal.patch.folder == working_folder()
     }
+    # With its secret left out it would not apply.
+    patches = {name: text for name, text in patches.items() if hide_secrets(text) == text}
     if edit := best_edit(result, patches):
         result.patch = patches[edit.strategy]
     return reconcile(result)

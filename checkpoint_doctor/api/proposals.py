@@ -1,9 +1,9 @@
 """Turns each fix into what it means for one script: a command to type, edited files, or the reason for neither."""
 
 import os
-import shlex
 from dataclasses import dataclass, field
 
+from ..core.secrets import LEFT_OUT, command_text, hide_in_command, hide_secrets
 from ..diagnose.processes import checkpoint_loads, device_of, noticeable_bytes
 from ..fixes.fix import Fix
 from ..fixes.source.files import NoEdit
@@ -29,7 +29,10 @@ class Proposal:
     @property
     def code(self) -> str:
         """As the report shows it. `patch` skips the lines before a diff."""
-        lines = [shlex.join(self.command)] if self.command else []
+        lines = [command_text(self.command)] if self.command else []
+        text = self.patch.text if self.patch else ""
+        if hide_secrets(text) != text or (self.command and hide_in_command(self.command) != self.command):
+            lines.append(LEFT_OUT)
         if self.patch:
             if self.patch.folder != working_folder():
                 lines.append(f"# Paths are relative to {self.patch.folder}")

@@ -5,6 +5,7 @@ import contextlib
 from .. import allocator
 from ..core.errors import CheckpointError
 from ..core.results import Diff, RunReport
+from ..core.secrets import hiding_secrets
 from ..core.text import parse_size
 from ..diagnose.compare.two_runs import diagnose_pair
 from ..diagnose.need.snapshot import diagnose_snapshot
@@ -25,6 +26,7 @@ def is_snapshot(path: PathLike) -> bool:
     return False
 
 
+@hiding_secrets
 def report(path: PathLike, memory_limit: str | int | None = None) -> RunReport:
     """`memory_limit` is the limit that a snapshot's run had, or the card against which to forecast a resume."""
     limit = None if memory_limit is None else parse_size(memory_limit)
@@ -50,5 +52,6 @@ def _is_recording(path: PathLike) -> bool:
     return name.endswith(".jsonl")
 
 
+@hiding_secrets
 def diff(a: PathLike, b: PathLike) -> Diff:
     return diagnose_pair(read_recording(local_path(a)), read_recording(local_path(b)))

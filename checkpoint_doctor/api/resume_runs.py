@@ -3,13 +3,13 @@
 import contextlib
 import dataclasses
 import os
-import shutil
 import time
 
 from ..core.errors import RunError
 from ..core.results import REACHED_STEPS, Progress
 from ..diagnose.run.verdict import NO_STEP_ADVICE
 from ..launch.commands import Launcher
+from ..launch.guard.trials import Guard, remove_changes
 from ..launch.recorded import Run
 from ..recording.events import Fault, Load, Step
 from ..recording.exactness import FileUse, Save, Update
@@ -26,14 +26,14 @@ class ResumeRuns:
         self,
         fresh: list[str],
         resume: list[str],
-        scratch: str,
+        guard: Guard,
         steps: int,
         timeout: float | None,
         progress: Progress | None,
     ) -> None:
         self.fresh_command, self.resume_command, self.steps, self.progress = fresh, resume, steps, progress
-        self.launcher = Launcher(scratch, timeout, guarded=True)
-        self.folder = os.path.join(os.path.realpath(scratch), "check")
+        self.guard, self.launcher = guard, Launcher(guard.scratch, timeout, guard)
+        self.folder = os.path.join(guard.scratch, "check")
         self.files_at_save = os.path.join(self.folder, FILES_AT_SAVE)
         self.saved_files: list[str] = []
         # The number of updates after which the fresh command copies the state that it saves later, if it does.
@@ -62,7 +62,7 @@ class ResumeRuns:
             self._announce(f"The fresh command has not saved yet. {_SAVE_SOONER}")
 
     def fresh(self, wanted_paths: list[str]) -> Run:
-        shutil.rmtree(self.folder, ignore_errors=True)
+        remove_changes(self.folder)
         os.mkdir(self.folder)
         launcher = dataclasses.replace(
             self.launcher, keeps_files_in=self.files_at_save, while_running=self._warn_if_overdue
@@ -97,13 +97,19 @@ class ResumeRuns:
 
     def save_and_resume(self) -> tuple[Run, Run]:
         fresh = self.fresh([])
+        if fresh.refusals and not fresh.recording.last(Save):
+            raise self.guard.error(fresh.refusals, "No save was seen, which may be why.")
         _require_save(fresh)
         resumed = self.resume()
         # The first save may be of `best.pt`, or of an earlier step than the one that the resume command names.
         if not has_loaded(resumed) and (wanted := looked_for(resumed)):
             later = self.fresh(wanted)
             if later.recording.last(Save):
-                return later, self.resume()
+                fresh, resumed = later, self.resume()
+        # The resume would then be judged on a file that the fresh command was kept from writing.
+        missed = [item for item in fresh.refusals if item.target in looked_for(resumed)]
+        if missed or (fresh.refusals and not has_loaded(resumed)):
+            raise self.guard.error(missed or fresh.refusals, "So the resume command did not get the fresh run's files.")
         return fresh, resumed
 
     def try_more_steps(self, steps: int, seconds: float) -> tuple[Run, Run] | None:

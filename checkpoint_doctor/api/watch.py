@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 from ..core.errors import UsageError
 from ..core.results import Progress, Rank, RunReport, TriedFix, WatchReport
+from ..core.secrets import hiding_secrets
 from ..core.strategies import AS_WRITTEN
 from ..core.text import parse_size
 from ..diagnose.processes import Number, highest, is_on_gpu, settings_of, training_processes
@@ -13,6 +14,7 @@ from ..diagnose.run.verdict import diagnose_run
 from ..fixes.fix import Fix
 from ..fixes.table import suggested_by
 from ..launch.commands import Launcher, as_command
+from ..launch.guard.trials import Guard
 from ..launch.recorded import Run
 from ..recording.plan import ProbePlan
 from ..storage.scratch import temporary_folder
@@ -21,6 +23,7 @@ from .reruns import Rerun, Reruns
 _STEPS_FOR_FIXES = 30
 
 
+@hiding_secrets
 def watch(
     command: Sequence[str],
     *,
@@ -31,9 +34,10 @@ def watch(
     try_fixes: bool = False,
     timeout: float | None = None,
     memory_limit: str | int | None = None,
+    allow_writes: bool = False,
     script_output: str = "terminal",
     progress: Progress | None = None,
-) -> RunReport:
+) -> WatchReport:
     if (steps is not None and steps < 1) or (timeout is not None and timeout <= 0):
         raise UsageError("--steps and --timeout must be above zero.")
     words = as_command(
@@ -42,17 +46,19 @@ def watch(
     limit = None if memory_limit is None else parse_size(memory_limit)
     steps = steps or (_STEPS_FOR_FIXES if try_fixes else None)
     plan = ProbePlan(steps=steps, fingerprint=fingerprint, memory_limit=limit)
-    if progress:
-        progress(AS_WRITTEN, 0, 1)
     with temporary_folder() as scratch:
-        run = Launcher(scratch, timeout, try_fixes, script_output).run(words, plan, output, snapshot)
-        result = diagnose_run(run.recording, WatchReport)
+        # A run that we cut short was never meant to be kept.
+        guard = Guard.strongest(scratch, allow_writes) if steps else None
+        if progress:
+            progress(AS_WRITTEN, 0, 1)
+        run = Launcher(scratch, timeout, guard, script_output).run(words, plan, output, snapshot)
+        result = WatchReport(**vars(diagnose_run(run.recording)))
         if limit and not any(map(is_on_gpu, training_processes(run.recording))):
             result.notes.append("--memory-limit had no effect: it caps CUDA's allocator, and nothing trained on CUDA.")
         if snapshot:
             result.notes += _snapshot_notes(run)
         if try_fixes:
-            launcher = Launcher(scratch, timeout, guarded=True)
+            launcher = Launcher(scratch, timeout, guard)
 
             def start(fix: Fix | None) -> Run:
                 return launcher.run(words, dataclasses.replace(plan, fix=fix.name if fix else None))
@@ -66,6 +72,9 @@ def watch(
             result.notes += reruns.notes
             if not suggested:
                 result.notes.append("No finding suggests a fix that can be applied from outside.")
+        result.start_ups = 1
+        if guard:
+            guard.sign(result)
     return result
 
 

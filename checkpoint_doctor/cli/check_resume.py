@@ -1,13 +1,15 @@
 """ckpt-doctor check-resume"""
 
+import functools
 from typing import Annotated
 
 import typer
 
-from .options import FailLevel, FailOn, HtmlFile, JsonFlag, MarkdownFile
+from .consent import with_consent
+from .options import AllowWrites, FailLevel, FailOn, HtmlFile, JsonFlag, MarkdownFile
 from .output import Output
 from .output_paths import checked_outputs
-from .progress import announcing_guards, trial_lines
+from .progress import trial_lines
 
 
 def check_resume(
@@ -19,6 +21,7 @@ def check_resume(
     timeout: Annotated[
         float | None, typer.Option(metavar="SECONDS", help="Stop any one run after this long (default never).")
     ] = None,
+    allow_writes: AllowWrites = False,
     as_json: JsonFlag = False,
     html: HtmlFile = None,
     markdown: MarkdownFile = None,
@@ -35,5 +38,6 @@ def check_resume(
     from ..report.check_resume import check_resume_document
 
     output = Output(as_json, checked_outputs({"--html": html, "--markdown": markdown}, []), fail_on.value)
-    result = api.check_resume(fresh, resume, steps=steps, timeout=timeout, progress=announcing_guards(trial_lines()))
+    check = functools.partial(api.check_resume, fresh, resume, steps=steps, timeout=timeout, progress=trial_lines())
+    result = with_consent(lambda allowed: check(allow_writes=allowed), allow_writes)
     return output.emit(result, lambda: check_resume_document(result))

@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ..core.errors import UsageError
-from .options import FailLevel, FailOn, HtmlFile, JsonFlag, MarkdownFile
+from .consent import with_consent
+from .options import AllowWrites, FailLevel, FailOn, HtmlFile, JsonFlag, MarkdownFile
 from .output import Output, write_text
 from .output_paths import checked_outputs, marked_patch
-from .progress import announcing_guards, paused, progress_bar, trial_lines
+from .progress import paused, progress_bar, trial_lines
 
 if TYPE_CHECKING:
     from ..core.results import Comparison
@@ -55,6 +56,7 @@ def compare_resume(
     patch: Annotated[
         str | None, typer.Option(metavar="FILE", help="Write the smallest edit that worked, for patch -p1.")
     ] = None,
+    allow_writes: AllowWrites = False,
     as_json: JsonFlag = False,
     html: HtmlFile = None,
     markdown: MarkdownFile = None,
@@ -80,30 +82,35 @@ def compare_resume(
     paths = {"--html": html, "--markdown": markdown, "--patch": patch}
     output = Output(as_json, checked_outputs(paths, [checkpoint] if checkpoint else []), fail_on)
     runs_commands = bool(fresh and resume)
-    # A workload's first job checks the input, and bad input should give its error alone.
-    with progress_bar(trial_lines(skip_first=not runs_commands)) as progress:
 
-        def show_diagnosis(diagnosis: "Comparison") -> None:
-            with paused(progress):
-                output.begin(Document("", diagnosis.verdict, cause_blocks(diagnosis)))
+    def run(allowed: bool) -> "Comparison":
+        # A workload's first job checks the input, and bad input should give its error alone.
+        with progress_bar(trial_lines(skip_first=not runs_commands)) as progress:
 
-        result = compare.compare_resume(
-            checkpoint,
-            workload=workload,
-            fresh=fresh,
-            resume=resume,
-            strategies=strategy,
-            device=device,
-            batch_size=batch_size,
-            steps=steps,
-            full_size=full_size,
-            memory_limit=memory_limit,
-            find_batch_size=find_batch_size,
-            find_memory_limit=find_memory_limit,
-            timeout=timeout,
-            progress=announcing_guards(progress) if runs_commands else progress,
-            on_diagnosis=show_diagnosis,
-        )
+            def show_diagnosis(diagnosis: "Comparison") -> None:
+                with paused(progress):
+                    output.begin(Document("", diagnosis.verdict, cause_blocks(diagnosis)))
+
+            return compare.compare_resume(
+                checkpoint,
+                workload=workload,
+                fresh=fresh,
+                resume=resume,
+                strategies=strategy,
+                device=device,
+                batch_size=batch_size,
+                steps=steps,
+                full_size=full_size,
+                memory_limit=memory_limit,
+                find_batch_size=find_batch_size,
+                find_memory_limit=find_memory_limit,
+                timeout=timeout,
+                allow_writes=allowed,
+                progress=progress,
+                on_diagnosis=show_diagnosis,
+            )
+
+    result = with_consent(run, allow_writes)
     if patch is not None and result.patch is None:
         earlier = " What it holds is from before this run." if os.path.isfile(output.files["--patch"]) else ""
         result.notes.append(f"There is no patch, so {patch} was not written.{earlier}")

@@ -17,3 +17,6 @@ HtmlFile = Annotated[
 ]
 MarkdownFile = Annotated[str | None, typer.Option("--markdown", metavar="FILE", help="Also write a Markdown report.")]
 FailLevel = Annotated[FailOn, typer.Option("--fail-on", help="Exit with 1 on a finding of this severity or above.")]
+AllowWrites = Annotated[
+    bool, typer.Option("--allow-writes", help="Go on where the kernel cannot keep a trial from changing your files.")
+]

@@ -2,7 +2,6 @@
 
 import contextlib
 import sys
-import textwrap
 import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
@@ -75,29 +74,3 @@ def trial_lines(skip_first: bool = False) -> Progress:
             print(f"ckpt-doctor: {label} (trial {len(started)})", file=sys.stderr, flush=True)
 
     return show
-
-
-def announcing_guards(progress: Progress | None) -> Progress:
-    """Also says what is guarded, as the first run starts. By then the arguments have been checked."""
-    has_announced = False
-
-    def show(label: str, done: int, total: int) -> None:
-        nonlocal has_announced
-        if not has_announced:
-            has_announced = True
-            with paused(progress):
-                _announce_guards()
-        if progress:
-            progress(label, done, total)
-
-    return show
-
-
-def _announce_guards() -> None:
-    notice = (
-        "Your command will run several times, for a few steps each. Guarded: what its Python processes write, copy, "
-        "rename, link or delete (torch.save and safetensors included) goes to a scratch folder, and WANDB_MODE is "
-        "disabled. Not guarded: shell commands, other programs, compiled code that opens files itself (HDF5, SQLite, "
-        "LMDB), the caches of torch, Triton and Hugging Face, and anything sent over the network."
-    )
-    print(textwrap.fill(notice, 80), end="\n\n", file=sys.stderr, flush=True)

@@ -1,13 +1,15 @@
 """ckpt-doctor watch"""
 
+import sys
 from typing import Annotated
 
 import typer
 
-from .options import FailLevel, FailOn, HtmlFile, JsonFlag, MarkdownFile
+from .consent import with_consent
+from .options import AllowWrites, FailLevel, FailOn, HtmlFile, JsonFlag, MarkdownFile
 from .output import Output
 from .output_paths import checked_outputs
-from .progress import announcing_guards, trial_lines
+from .progress import trial_lines
 
 _TIMED_OUT = 124
 
@@ -15,7 +17,8 @@ _TIMED_OUT = 124
 def watch(
     command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", help="Your training command, unchanged.")],
     steps: Annotated[
-        int | None, typer.Option(metavar="N", help="Stop after N real updates of the first optimizer.")
+        int | None,
+        typer.Option(metavar="N", help="Stop after N updates, and keep nothing that it saves."),
     ] = None,
     output: Annotated[str | None, typer.Option(metavar="FILE", help="Keep the recording, for report and diff.")] = None,
     fingerprint: Annotated[
@@ -31,10 +34,13 @@ def watch(
             help="Run again with each suggested fix, and measure it. Runs 30 steps unless --steps says otherwise.",
         ),
     ] = False,
-    timeout: Annotated[float | None, typer.Option(metavar="SECONDS", help="Stop the command after this long.")] = None,
+    timeout: Annotated[
+        float | None, typer.Option(metavar="SECONDS", help="Stop the command after this long, but not during a save.")
+    ] = None,
     memory_limit: Annotated[
         str | None, typer.Option(metavar="SIZE", help="On CUDA, act as a smaller card, such as 16GiB.")
     ] = None,
+    allow_writes: AllowWrites = False,
     as_json: JsonFlag = False,
     html: HtmlFile = None,
     markdown: MarkdownFile = None,
@@ -53,20 +59,30 @@ def watch(
 
     named = [word.rpartition("=")[2] for word in command]
     files = checked_outputs({"--html": html, "--markdown": markdown, "--output": output, "--snapshot": snapshot}, named)
-    result = api.watch(
-        command,
-        steps=steps,
-        output=files.get("--output"),
-        fingerprint=fingerprint,
-        snapshot=files.get("--snapshot"),
-        try_fixes=try_fixes,
-        timeout=timeout,
-        memory_limit=memory_limit,
-        script_output="stderr" if as_json else "terminal",
-        # Not a bar, since the script's own output shares the terminal.
-        progress=announcing_guards(trial_lines()) if try_fixes else None,
+    # Not a bar, since the script's own output shares the terminal.
+    lines = trial_lines() if try_fixes else _say_that_it_is_a_trial
+    result = with_consent(
+        lambda allowed: api.watch(
+            command,
+            steps=steps,
+            output=files.get("--output"),
+            fingerprint=fingerprint,
+            snapshot=files.get("--snapshot"),
+            try_fixes=try_fixes,
+            timeout=timeout,
+            memory_limit=memory_limit,
+            allow_writes=allowed,
+            script_output="stderr" if as_json else "terminal",
+            progress=lines if steps or try_fixes else None,
+        ),
+        allow_writes,
     )
     if not as_json:
         print()
     status = Output(as_json, files, fail_on.value).emit(result, lambda: run_document(result))
     return result.exit_status or (_TIMED_OUT if result.timed_out else status)
+
+
+def _say_that_it_is_a_trial(label: str, done: int, total: int) -> None:
+    """The script's own output will say that it has saved."""
+    print("ckpt-doctor: with --steps this is a trial, and what it saves is not kept.", file=sys.stderr, flush=True)

@@ -13,6 +13,10 @@ class UsageError(CheckpointError):
     """An argument that cannot be used as given."""
 
 
+class UnguardedError(UsageError):
+    """A trial could change the user's files, and they have not agreed to that."""
+
+
 class UnreadableError(CheckpointError):
     """An input that is no checkpoint, or one past the reader's limits."""
 

@@ -23,6 +23,15 @@ class Result:
         return {"schema": 1, "command": self.command, **asdict(self)}
 
 
+@dataclass(kw_only=True)
+class TrialsResult(Result):
+    """Of a command that runs the user's code."""
+
+    # view, restricted, python or none.
+    guard: str = "none"
+    start_ups: int = 0
+
+
 @dataclass
 class SectionSummary:
     role: str
@@ -211,7 +220,7 @@ class Trial:
 
 
 @dataclass(kw_only=True)
-class Comparison(Result):
+class Comparison(TrialsResult):
     command = "compare-resume"
     device: str
     workload: str
@@ -311,7 +320,7 @@ class RunReport(Result):
 
 
 @dataclass(kw_only=True)
-class WatchReport(RunReport):
+class WatchReport(RunReport, TrialsResult):
     command = "watch"
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from .results import Result
+from .results import TrialsResult
 
 
 @dataclass
@@ -21,7 +21,7 @@ class Lost:
 
 
 @dataclass(kw_only=True)
-class ResumeCheck(Result):
+class ResumeCheck(TrialsResult):
     command = "check-resume"
     # None where it cannot be told.
     exact: bool | None = None

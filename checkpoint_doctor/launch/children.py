@@ -7,6 +7,7 @@ import subprocess
 import threading
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import IO
 
 import psutil
@@ -14,25 +15,36 @@ import psutil
 from ..core.errors import UsageError
 from ..recording.events import Ending
 
+WHOLE_COMMAND = "Give the whole command, such as: python train.py"
 _POLL_SECONDS = 0.05
 _SCAN_SECONDS = 1.0
 _GRACE_SECONDS = 3.0
 _INTERRUPTS = [item for item in signal.Signals if item.name in ("SIGINT", "SIGTERM", "SIGHUP")]
 
 
+@dataclass
+class Start:
+    """How to start a child."""
+
+    command: list[str]
+    environment: dict[str, str]
+    # Gets its pid many times a second, and may raise.
+    check: Callable[[int], None] | None = None
+    # It inherits these.
+    descriptors: tuple[int, ...] = ()
+
+
 def run_child(
-    command: list[str],
-    environment: dict[str, str],
-    should_stop: Callable[[], str | None],
+    start: Start,
+    should_stop: Callable[[int], str | None],
     stdout: IO[bytes] | int | None = None,
     stderr: IO[bytes] | int | None = None,
     foreground: bool = False,
-    check: Callable[[int], None] | None = None,
+    leaves_children: bool = False,
 ) -> Ending:
-    """Wait for the command, or stop it once `should_stop` gives a reason.
+    """Wait for the command, or stop it once `should_stop`, which gets its pid, gives a reason.
 
     In the `foreground` it keeps the terminal: it reads standard input, and gets Ctrl-C itself and decides what to do.
-    `check` gets its pid many times a second, and may raise.
     """
     child = None
     # Descendants are remembered, since torchrun's workers have sessions of their own and outlive a killed parent.
@@ -43,17 +55,16 @@ def run_child(
         with _interrupts_held():
             try:
                 child = subprocess.Popen(
-                    command,
-                    env=environment,
+                    start.command,
+                    env=start.environment,
                     stdin=None if foreground else subprocess.DEVNULL,
                     stdout=stdout,
                     stderr=stderr,
+                    pass_fds=start.descriptors,
                     start_new_session=not foreground,
                 )
             except OSError as error:
-                raise UsageError(
-                    f"Cannot run {command[0]!r}: {error.strerror}. Give the whole command, such as: python train.py"
-                ) from None
+                raise UsageError(f"Cannot run {start.command[0]!r}: {error.strerror}. {WHOLE_COMMAND}") from None
         while True:
             try:
                 if time.monotonic() - scanned > _SCAN_SECONDS:
@@ -62,9 +73,9 @@ def run_child(
                     status = child.wait(_POLL_SECONDS)
                     ended_by_itself = status == 0
                     return Ending(status=status, signal=_signal_name(status))
-                if check:
-                    check(child.pid)
-                if reason := should_stop():
+                if start.check:
+                    start.check(child.pid)
+                if reason := should_stop(child.pid):
                     return Ending(status=None, stopped_because=reason)
             except KeyboardInterrupt:
                 interrupts += 1
@@ -74,7 +85,7 @@ def run_child(
                     child.send_signal(signal.SIGINT)
     finally:
         # What a finished script left running on purpose, such as an upload, is its own business.
-        if child is not None and not (foreground and ended_by_itself):
+        if child is not None and not (leaves_children and ended_by_itself):
             _stop(child, family, whole_group=not foreground)
 
 

@@ -15,13 +15,16 @@ import psutil
 
 from ..core.errors import UsageError
 from ..core.results import RAN_PAST_TIMEOUT, REACHED_STEPS
+from ..core.secrets import hide_in_log
 from ..fixes.table import FIXES
+from ..recording.events import Ending, OutOfMemory, Step
 from ..recording.plan import PLAN_VARIABLE, SNAPSHOT, STOPPED, TRAINING, ProbePlan
 from ..recording.snapshots import is_our_snapshot
-from .children import run_child
+from .children import Start, run_child
+from .guard.trials import Guard
 from .recorded import Run, finish_recording, start_recording
 from .start_up_hook import with_start_up_hook
-from .unguarded import GuardCheck
+from .time_limit import TimeLimit
 
 _STDERR = 2
 _STRAGGLER_SECONDS = 30
@@ -35,7 +38,7 @@ def as_command(command: str | Sequence[str]) -> list[str]:
     try:
         words = shlex.split(command) if isinstance(command, str) else list(map(os.fspath, command))
     except ValueError as error:
-        raise UsageError(f"Cannot read the command {command!r}: {error}.") from None
+        raise UsageError(f"Cannot read the command {hide_in_log(str(command))!r}: {error}.") from None
     if not words:
         raise UsageError("There is no command to run. Give one, such as: python train.py")
     return words
@@ -45,11 +48,11 @@ def as_command(command: str | Sequence[str]) -> list[str]:
 class Launcher:
     scratch: str
     timeout: float | None = None
-    # Whether the script's file changes go to scratch.
-    guarded: bool = False
+    # With one, each run is a trial. Without, it is the user's real run.
+    guard: Guard | None = None
     # Where its standard output goes: "terminal", "stderr", or "log", which takes standard error too.
     output: str = "log"
-    # Of a guarded run: an overlay whose files it starts with, and where to keep its own if nothing is there yet.
+    # Of a trial: an overlay whose files it starts with, and where to keep its own if nothing is there yet.
     starts_from: str | None = None
     keeps_files_in: str | None = None
     # Further environment variables.
@@ -60,71 +63,81 @@ class Launcher:
     def run(
         self, command: list[str], plan: ProbePlan, recording: str | None = None, snapshot: str | None = None
     ) -> Run:
-        if self.guarded and os.name != "posix":
-            raise UsageError(
-                "Your files can be guarded only on Linux and macOS. Use ckpt-doctor watch on each command, then diff."
-            )
-        folder = tempfile.mkdtemp(prefix="run", dir=self.scratch)
-        recording = os.path.abspath(recording or os.path.join(folder, "run.jsonl"))
-        overlay = os.path.realpath(f"{folder}-overlay") if self.guarded else None
-        if overlay and self.starts_from:
-            shutil.copytree(self.starts_from, overlay, symlinks=True)
-        plan = dataclasses.replace(plan, recording=recording, signals=folder, snapshot=bool(snapshot), overlay=overlay)
-        fixes = FIXES[plan.fix].parts if plan.fix else []
-        environment = self._environment(command, plan)
-        for fix in fixes:
-            fix.set_environment(environment)
-        start_recording(recording, command, plan.steps, [fix.name for fix in fixes])
+        folder = os.path.realpath(tempfile.mkdtemp(prefix="run", dir=self.scratch))
+        # A trial can write nothing outside scratch, so its recording is copied out afterwards.
+        written = os.path.abspath(recording) if recording and not self.guard else os.path.join(folder, "run.jsonl")
+        plan = dataclasses.replace(
+            plan, recording=written, keeps_recording=bool(recording), signals=folder, snapshot=bool(snapshot)
+        )
         log_path = os.path.join(folder, "log") if self.output == "log" else None
-        with open(log_path or os.devnull, "wb") as log:
-            stdout = {"log": log.fileno(), "stderr": _STDERR, "terminal": None}[self.output]
-            stderr = subprocess.STDOUT if log_path else None
-            stopper = _Stopper(folder, self.timeout, self.while_running)
-            check = GuardCheck(plan) if self.guarded else None
-            ending = run_child(command, environment, stopper, stdout, stderr, foreground=not log_path, check=check)
-        if overlay and self.keeps_files_in and os.path.exists(overlay) and not os.path.exists(self.keeps_files_in):
-            os.rename(overlay, self.keeps_files_in)
-        elif overlay:
-            shutil.rmtree(overlay, ignore_errors=True)
-        run = finish_recording(recording, ending, log_path)
+        fixes = [fix.name for fix in FIXES[plan.fix].parts] if plan.fix else []
+        for path in {written, recording or written}:
+            start_recording(path, command, plan.steps, fixes)
+        if self.guard:
+            try:
+                with self.guard.trial(folder, command, self.starts_from, self.keeps_files_in) as trial:
+                    ending = self._start(trial, dataclasses.replace(plan, overlay=trial.plan.overlay), log_path)
+                run = finish_recording(written, ending, log_path)
+            finally:
+                if recording:
+                    shutil.copyfile(written, recording)
+            run.refusals = self.guard.judge(trial.plan, run.log_tail, _unexplained_failure(run))
+        else:
+            plan.has_time_limit = self.timeout is not None
+            ending = self._start(Start(command, with_start_up_hook(command, folder)), plan, log_path)
+            run = finish_recording(written, ending, log_path)
         if snapshot:
             run.snapshots, run.snapshots_refused = _move_snapshots(folder, snapshot)
         return run
 
-    def _environment(self, command: list[str], plan: ProbePlan) -> dict[str, str]:
-        environment = {**with_start_up_hook(command, plan.signals, self.guarded), PLAN_VARIABLE: plan.to_json()}
-        if self.guarded:
-            temporary = os.path.join(self.scratch, "tmp")
-            os.makedirs(temporary, exist_ok=True)
-            environment |= {
-                "WANDB_MODE": "disabled",
-                "TMPDIR": temporary,
-                "PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED", "0"),
-            }
-        return environment | self.variables
+    def _start(self, start: Start, plan: ProbePlan, log_path: str | None) -> Ending:
+        environment = {**start.environment, PLAN_VARIABLE: plan.to_json(), **self.variables}
+        for fix in FIXES[plan.fix].parts if plan.fix else ():
+            fix.set_environment(environment)
+        with open(log_path or os.devnull, "wb") as log:
+            return run_child(
+                dataclasses.replace(start, environment=environment),
+                _Stopper(plan, self.timeout, self.while_running),
+                stdout={"log": log.fileno(), "stderr": _STDERR, "terminal": None}[self.output],
+                stderr=subprocess.STDOUT if log_path else None,
+                foreground=not log_path,
+                leaves_children=not self.guard,
+            )
+
+
+def _unexplained_failure(run: Run) -> str | None:
+    """What a refusal by the guard may have caused."""
+    if run.failure == REACHED_STEPS or run.recording.last(OutOfMemory):
+        return None
+    return run.failure or (None if run.recording.last(Step) else "it ended without an optimizer step")
 
 
 class _Stopper:
-    def __init__(self, signals: str, timeout: float | None, while_running: Callable[[], None] | None) -> None:
-        self.signals, self.timeout, self.while_running = signals, timeout, while_running
+    def __init__(self, plan: ProbePlan, timeout: float | None, while_running: Callable[[], None] | None) -> None:
+        self.plan, self.timeout, self.while_running = plan, timeout, while_running
         self.started, self.first_stopped = time.monotonic(), 0.0
+        self.time_limit: TimeLimit | None = None
 
-    def __call__(self) -> str | None:
+    def __call__(self, command_pid: int) -> str | None:
         if self.while_running:
             self.while_running()
-        now, names = time.monotonic(), os.listdir(self.signals)
+        now, names = time.monotonic(), os.listdir(self.plan.signals)
         stopped, training = (
             {name.partition("-")[2] for name in names if name.startswith(kind)} for kind in (STOPPED, TRAINING)
         )
-        if stopped:
+        if stopped and not self.time_limit:
             self.first_stopped = self.first_stopped or now
             ranks = training | _started_alike(int(min(stopped)))
             waiting = [pid for pid in ranks - stopped if psutil.pid_exists(int(pid))]
             if not waiting or now - self.first_stopped > _STRAGGLER_SECONDS:
                 return REACHED_STEPS
-        if self.timeout is not None and now - self.started > self.timeout:
-            return f"{RAN_PAST_TIMEOUT} {self.timeout:g}"
-        return None
+        if self.timeout is None or now - self.started <= self.timeout:
+            return None
+        if self.plan.has_time_limit:
+            self.time_limit = self.time_limit or TimeLimit(self.plan.signals)
+            if not self.time_limit.may_stop(command_pid):
+                return None
+        return f"{RAN_PAST_TIMEOUT} {self.timeout:g}"
 
 
 def _started_alike(pid: int) -> set[str]:

@@ -8,9 +8,11 @@ from dataclasses import dataclass, field
 
 from .. import __version__
 from ..core.errors import UsageError
+from ..core.secrets import hide_in_command, hide_in_log
 from ..core.text import clip
 from ..recording.contents import Recording
 from ..recording.events import Ending, Event, Header
+from ..recording.guard_plan import Refusal
 from ..recording.reader import read_recording
 from ..recording.trials import JobError
 from ..recording.writer import RECORDING_VERSION, Writer
@@ -29,6 +31,7 @@ class Run:
     snapshots: list[str] = field(default_factory=list)
     # The places where a snapshot was not saved, because another file is there.
     snapshots_refused: list[str] = field(default_factory=list)
+    refusals: list[Refusal] = field(default_factory=list)
 
     @property
     def failure(self) -> str | None:
@@ -70,7 +73,7 @@ def start_recording(path: str, command: list[str], steps: int | None = None, fix
             format_version=RECORDING_VERSION,
             tool_version=__version__,
             started_at=time.time(),
-            command=command,
+            command=hide_in_command(command),
             steps=steps,
             changes=list(fixes),
         ),
@@ -83,7 +86,7 @@ def finish_recording(path: str, ending: Ending, log_path: str | None = None) -> 
     if log_path:
         with open(log_path, "rb") as log:
             log.seek(max(0, os.path.getsize(log_path) - _LOG_TAIL_BYTES))
-            tail = log.read().decode(errors="replace")
+            tail = hide_in_log(log.read().decode(errors="replace"))
     return Run(read_recording(path), ending, tail)
 
 

@@ -6,6 +6,7 @@ import shlex
 import shutil
 import sys
 import tempfile
+from collections.abc import Mapping
 
 from .recorded import PACKAGE_PARENT, with_python_path
 
@@ -17,14 +18,15 @@ _PYTHONS = ("python", "python3", *(f"python3.{minor}" for minor in range(10, 30)
 _LAUNCHERS = (*_PYTHONS, "torchrun", "accelerate", "deepspeed")
 
 
-def with_start_up_hook(command: list[str], folder: str, guarded: bool = False) -> dict[str, str]:
+def with_start_up_hook(command: list[str], folder: str, checks: Mapping[str, str] | None = None) -> dict[str, str]:
     """The environment to run the command in. It may refer to files in `folder`.
 
-    A guard must also reach a Python that the script itself starts through a shell.
+    A trial has `checks`: for some programs, shell code that runs before them. Its guard must also reach a Python that
+    the script itself starts through a shell.
     """
     environment = with_python_path(dict(os.environ), _PROBE_SITE)
-    if os.name == "posix" and (guarded or not os.path.basename(command[0]).startswith(_LAUNCHERS)):
-        environment["PATH"] = os.pathsep.join([_write_shims(folder), environment.get("PATH", os.defpath)])
+    if os.name == "posix" and (checks or not os.path.basename(command[0]).startswith(_LAUNCHERS)):
+        environment["PATH"] = os.pathsep.join([_write_shims(folder, checks or {}), environment.get("PATH", os.defpath)])
     return environment
 
 
@@ -49,28 +51,28 @@ def _lasting_folder() -> str:
     return os.path.join(os.path.abspath(cache), "checkpoint-doctor", hashlib.sha256(contents.encode()).hexdigest()[:16])
 
 
-def _write_shims(folder: str) -> str:
+def _write_shims(folder: str, checks: Mapping[str, str]) -> str:
     """Shell wrappers often say `PYTHONPATH=. python train.py`, which would drop the hook. These put it back."""
     shims = os.path.join(folder, "bin")
     os.makedirs(shims, exist_ok=True)
-    for name in filter(shutil.which, _LAUNCHERS):
+    for name in filter(shutil.which, (*_LAUNCHERS, *checks)):
         # Another run may be using the shim, so it is replaced whole.
         with tempfile.NamedTemporaryFile("w", dir=shims, delete=False) as shim:
-            shim.write(_shim(name, shims))
+            shim.write(_shim(name, shims, checks.get(name, "")))
         os.chmod(shim.name, 0o755)
         os.replace(shim.name, os.path.join(shims, name))
     return shims
 
 
-def _shim(name: str, shims: str) -> str:
+def _shim(name: str, shims: str, check: str) -> str:
     return f"""#!/bin/sh
-probe={shlex.quote(_PROBE_SITE)}
+{check}probe={shlex.quote(_PROBE_SITE)}
 shims={shlex.quote(shims)}
 case "$PYTHONPATH" in "$probe"*) ;; *) export PYTHONPATH="$probe${{PYTHONPATH:+:$PYTHONPATH}}";; esac
-# Take this folder off the PATH, to find the real program.
+# Look past this folder for the real program. It stays on the PATH, for that program's own children.
 rest=":$PATH:"
 while case "$rest" in *:"$shims":*) true;; *) false;; esac; do rest="${{rest%%:"$shims":*}}:${{rest#*:"$shims":}}"; done
 rest="${{rest#:}}"
-PATH="${{rest%:}}"
-exec {name} "$@"
+real=$(PATH="${{rest%:}}"; command -v {name}) || {{ echo "{name}: not found" >&2; exit 127; }}
+exec "$real" "$@"
 """

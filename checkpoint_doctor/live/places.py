@@ -17,8 +17,6 @@ from ..recording.events import Place
 _OURS = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "")
 _STANDARD = os.path.join(sysconfig.get_paths()["stdlib"], "")
 _INSTALLED = re.compile(r"(?:.*[/\\])?(?:site|dist)-packages[/\\](.*)")
-# Callers give this for a module that has no file.
-_NO_FILE = "-packages"
 _SHOWN_CALLERS, _SHOWN_LIBRARY_FRAMES = 3, 3
 
 # A file's name, and the number of a line in it.
@@ -31,9 +29,13 @@ def is_ours(filename: str) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def is_users(filename: str) -> bool:
-    if filename.startswith((_STANDARD, "<frozen", "<eval_with_key")) or filename == _NO_FILE or is_ours(filename):
+    if not filename or filename.startswith((_STANDARD, "<frozen", "<eval_with_key")) or is_ours(filename):
         return False
-    return _installed_name(filename) is None
+    return not is_installed(filename)
+
+
+def is_installed(path: str) -> bool:
+    return _installed_name(path) is not None
 
 
 @functools.lru_cache(maxsize=4096)

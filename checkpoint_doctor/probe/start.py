@@ -1,20 +1,52 @@
-"""Starting the probe. It imports nothing heavy until the script has."""
+"""Starting the guard and the probe. Neither imports anything heavy until the script has."""
 
+import ctypes
 import importlib
 import os
+import random
 import sys
 
 from ..live.imports import after_import, watch_imports
-from ..recording.plan import GUARDED, PLAN_VARIABLE, ProbePlan
+from ..live.places import rank_of_process
+from ..recording.guard_plan import GUARD_VARIABLE, GuardPlan, Refusal
+from ..recording.plan import PLAN_VARIABLE, ProbePlan
+
+_GET_NO_NEW_PRIVILEGES = 39
+_RESUMED_SEED = 1_000_003
 
 
-def start() -> None:
-    plan = ProbePlan.from_json(os.environ[PLAN_VARIABLE])
+def start(trial_folder: str | None) -> None:
+    """`trial_folder` is known from PYTHONPATH alone. Raises if this is a trial, and nothing guards it."""
+    plan = ProbePlan.from_json(os.environ[PLAN_VARIABLE]) if PLAN_VARIABLE in os.environ else None
+    guard = GuardPlan.from_json(os.environ[GUARD_VARIABLE]) if GUARD_VARIABLE in os.environ else None
+    if (guard and not _is_inside(guard)) or (trial_folder and not guard):
+        stray = guard or GuardPlan("none", "", trial_folder or "", [])
+        stray.note(Refusal("daemon", " ".join(sys.orig_argv)))
+        raise PermissionError("it belongs to a trial, and was started outside that trial's guard")
     watch_imports()
-    if plan.overlay:
-        plan.signal(GUARDED)
-        importlib.import_module(".sandbox.guard_hooks", __package__).install(plan.overlay)
-    after_import("torch", lambda _: _watch_torch(plan))
+    if guard:
+        os.close(os.open(guard.guarded_path(os.getpid()), os.O_WRONLY | os.O_CREAT))
+        importlib.import_module(".sandbox.guard_hooks", __package__).install(guard, bool(plan and plan.check_resume))
+    if plan and plan.overlay:
+        _seed(plan)
+    if plan:
+        after_import("torch", lambda _: _watch_torch(plan))
+
+
+def _is_inside(guard: GuardPlan) -> bool:
+    if guard.level == "view":
+        return os.readlink("/proc/self/ns/mnt") != guard.outside
+    return guard.level != "restricted" or ctypes.CDLL(None).prctl(_GET_NO_NEW_PRIVILEGES, 0, 0, 0, 0) == 1
+
+
+def _seed(plan: ProbePlan) -> None:
+    """A script that seeds itself overrides this. One that does not will now repeat from trial to trial."""
+    # A real resume is a new process. Equal seeds would hide whatever it draws anew, such as an unsaved projection.
+    resumes = plan.check_resume is not None and not plan.check_resume.is_fresh
+    seed = rank_of_process().rank + (_RESUMED_SEED if resumes else 0)
+    random.seed(seed)
+    after_import("numpy.random", lambda module: module.seed(seed))
+    after_import("torch", lambda torch: torch.manual_seed(seed))
 
 
 def _watch_torch(plan: ProbePlan) -> None:

@@ -7,8 +7,8 @@ from dataclasses import asdict, dataclass, field
 PLAN_VARIABLE = "CKPT_DOCTOR_PROBE"
 # Each process that trains leaves a file of each name in the plan's `signals` folder, with its pid.
 TRAINING, STOPPED = "training", "stopped"
-# Each Python that starts under the guard leaves this one.
-GUARDED = "guarded"
+# The launcher leaves this one when a real run has passed its --timeout.
+TIME_IS_UP = "time-is-up"
 # A process that takes a snapshot leaves it under this name, with its rank.
 SNAPSHOT = "snapshot"
 # In the folder that the runs of check-resume share: the fresh run's files as they were at its save,
@@ -48,8 +48,10 @@ class ProbePlan:
 
     # The launcher fills in the rest.
     recording: str = ""
+    keeps_recording: bool = False
     signals: str = ""
     snapshot: bool = False
+    has_time_limit: bool = False
     # The folder that takes the script's writes. Guarded runs are also seeded alike, so that their losses compare.
     overlay: str | None = None
 

@@ -219,7 +219,6 @@ def test_commands_that_cannot_be_compared(tmp_path, body, message):
     done = compare(tmp_path, body, as_json=False)
     assert done.returncode == 2
     assert message in done.stderr
-    assert "Not guarded" in done.stderr
 
 
 def test_a_resume_that_reads_its_file_by_no_known_call(tmp_path):

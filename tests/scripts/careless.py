@@ -1,6 +1,5 @@
 """Changes files in every way that a training script might, and checks that each change seems to have worked."""
 
-import io
 import os
 import shutil
 import subprocess
@@ -82,8 +81,4 @@ if "guarded" in sys.argv:
     save_checkpoint("last.pt", extras={"step": 1})
     assert safe_resume("last.pt").extras == {"step": 1}
     assert os.environ["WANDB_MODE"] == "disabled"
-    try:
-        io.FileIO("script.pt", "w")
-    except PermissionError as error:
-        assert "ckpt-doctor" in str(error)
 print("all seemed to work")

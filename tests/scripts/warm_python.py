@@ -5,6 +5,7 @@ python -S warm_python.py run SOCKET SCRIPT...     has a fork run the script, wit
 """
 
 import atexit
+import ctypes
 import fcntl
 import gc
 import importlib.util
@@ -51,6 +52,7 @@ def _become_python(client):
     fcntl.fcntl(client, fcntl.F_SETFL, os.O_ASYNC)
     for number, output in enumerate(outputs, 1):
         os.dup2(output, number)
+    _join_namespaces(request["pid"])
     os.chdir(request["cwd"])
     os.environ.update(request["environment"])
     sys.argv, sys.path[0] = request["arguments"], os.path.dirname(os.path.abspath(request["arguments"][0]))
@@ -59,6 +61,14 @@ def _become_python(client):
     sys.modules["tempfile"].tempdir = None
     sys.path.insert(0, os.environ["PYTHONPATH"].split(os.pathsep)[0])
     importlib.import_module("sitecustomize")
+
+
+def _join_namespaces(pid):
+    """The client is in a trial's view."""
+    theirs = {kind: os.open(f"/proc/{pid}/ns/{kind}", os.O_RDONLY) for kind in ("user", "mnt")}
+    for kind, descriptor in theirs.items():
+        if not os.path.samestat(os.fstat(descriptor), os.stat(f"/proc/self/ns/{kind}")):
+            assert ctypes.CDLL(None).setns(descriptor, 0) == 0
 
 
 def _run_script():
@@ -76,7 +86,7 @@ def _run_script():
 def run(address, *arguments):
     with socket.socket(socket.AF_UNIX) as server:
         server.connect(address)
-        request = {"arguments": arguments, "cwd": os.getcwd(), "environment": dict(os.environ)}
+        request = {"arguments": arguments, "cwd": os.getcwd(), "pid": os.getpid(), "environment": dict(os.environ)}
         socket.send_fds(server, [json.dumps(request).encode()], [1, 2])
         sys.exit((server.recv(1) or b"\1")[0])
 

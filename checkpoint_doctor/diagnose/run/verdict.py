@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from ...core.finding import Finding, by_importance, finding
 from ...core.results import Rank, RunReport
+from ...core.secrets import hide_in_command
 from ...core.text import first_sentences, listing
 from ...recording.contents import Process, Recording
 from ...recording.events import (
@@ -53,13 +54,13 @@ def _by_rank(processes: list[Process], ranks: list[Rank], checks: Sequence[Check
     ]
 
 
-def diagnose_run(recording: Recording, cls: type[RunReport] = RunReport) -> RunReport:
+def diagnose_run(recording: Recording) -> RunReport:
     processes = training_processes(recording)
     ranks = [summarise(process) for process in processes]
     ending, setup = recording.ending or Ending(status=None), recording.last(Setup)
     status = ending.status
-    result = cls(
-        script=recording.header.command,
+    result = RunReport(
+        script=hide_in_command(recording.header.command),
         ranks=ranks,
         node_host_peak_bytes=node_host_peak(recording),
         exit_status=128 - status if status and status < 0 else status,

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from ...core.secrets import hide_secrets
 from .files import SourceFile
 
 _CONTEXT_LINES = 3
@@ -29,10 +30,11 @@ def patch_of(edited: Mapping[SourceFile, bytes], working_folder: str) -> Patch:
 
 
 def _diff(name: str, old: bytes, new: bytes) -> str:
-    # A patch travels as UTF-8, and must match the file's bytes. So it leaves out context in any other encoding.
+    # A patch travels as UTF-8, and must match the file's bytes. So it leaves out context in any other encoding,
+    # or with a secret in it.
     for context in range(_CONTEXT_LINES, -1, -1):
         hunks = b"".join(_hunks(old, new, context))
-        if hunks.decode(errors="ignore").encode() == hunks:
+        if hide_secrets(hunks.decode(errors="ignore")).encode() == hunks:
             break
     return f"--- {_quoted('a/' + name)}\n+++ {_quoted('b/' + name)}\n{hunks.decode(errors='surrogateescape')}"
 

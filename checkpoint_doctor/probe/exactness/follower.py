@@ -13,7 +13,7 @@ from typing import NoReturn
 import torch
 
 from ...core.text import clip
-from ...live.places import here, rank_of_process
+from ...live.places import here, is_installed, rank_of_process
 from ...live.torch_internals import local_part
 from ...recording import exactness as events
 from ...recording.events import Event, Place
@@ -152,6 +152,7 @@ class Follower(Observer):
         gap, self.gap = self.gap, Gap()
         if not gap.holds_weights:
             return None
+        gap.add_files_of_other_programs()
         if self.check and not gap.files:
             return None
         self._saves += 1
@@ -171,7 +172,7 @@ class Follower(Observer):
             Save(
                 stretch=number,
                 # A temporary name is gone by now.
-                files=[file for file in gap.files if os.path.lexists(file)],
+                files=[file for file in gap.files if os.path.lexists(file) or "://" in file],
                 contents=gap.contents,
                 narrow=gap.narrow,
                 first_inputs=self._first_inputs,
@@ -466,7 +467,7 @@ def _is_nonzero(gradient: torch.Tensor) -> bool:
 
 
 def _may_be_a_checkpoint(path: str) -> bool:
-    if "-packages" in path:
+    if is_installed(path):
         return False
     named = [os.path.abspath(word.rpartition("=")[2]) for word in sys.argv[1:]]
     return path.endswith(_CHECKPOINT_SUFFIXES) or (path in named and not os.path.lexists(path))

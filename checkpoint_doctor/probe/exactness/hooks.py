@@ -151,6 +151,10 @@ class _Hooks:
         if self.follower and self.awaits_save:
             self.follower.gap.files[path] = None
 
+    def deleted(self, url: str) -> None:
+        if self.follower:
+            self.follower.gap.files.pop(url, None)
+
     def stay_out_of_compiled_code(self, _: object) -> None:
         vars(self)["call"] = torch.compiler.disable(self.call)
 
@@ -175,6 +179,7 @@ def install(plan: ProbePlan) -> ObserverMaker:
         for owner, name in ((threading.Thread, "start"), (concurrent.futures.ThreadPoolExecutor, "submit")):
             setattr(owner, name, hooks.in_background(getattr(owner, name)))
         accesses.on_write.append(hooks.written)
+        accesses.on_delete.append(hooks.deleted)
         accesses.on_read.append(lambda path: hooks.call(Follower.file_used, path, True))
         accesses.on_miss.append(lambda path: hooks.call(Follower.file_used, path, False))
     return hooks.follow

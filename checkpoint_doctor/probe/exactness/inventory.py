@@ -299,7 +299,7 @@ def _is_object(value: object) -> bool:
 
 
 def _is_users_class(cls: Any) -> bool:
-    return is_users(getattr(sys.modules.get(cls.__module__), "__file__", None) or "-packages")
+    return is_users(getattr(sys.modules.get(cls.__module__), "__file__", None) or "")
 
 
 def _members(value: Any) -> Iterator[tuple[str, Reference]]:

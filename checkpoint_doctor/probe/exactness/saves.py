@@ -4,6 +4,7 @@ import concurrent.futures
 import contextlib
 import json
 import math
+import os
 import threading
 import time
 from collections.abc import Iterator
@@ -14,11 +15,13 @@ import torch
 
 from ...recording.events import Place
 from ...recording.exactness import OPTIMIZER, OWNER_MARK, SCHEDULER, Holder
+from ..sandbox import accesses
 from .roles import attributes_of
 from .values import Describer, is_tensor
 
 _MOST_VALUES, _MOST_KEYS, _MAX_DEPTH = 200_000, 8, 12
 _MOST_JSON_BYTES = 2**20
+_CLOCK_SECONDS = 0.01
 # The key by which a state dict is known.
 _OWNERS = {"param_groups": OPTIMIZER, "last_epoch": SCHEDULER}
 # How long work that began in the background may take to start writing, and then to finish.
@@ -32,6 +35,7 @@ class Gap:
     """The time between two steps."""
 
     place: Place | None = None
+    began: float = field(default_factory=time.time)
     # The state when the first file was written.
     holders: list[Holder] | None = None
     files: dict[str, None] = field(default_factory=dict)
@@ -85,6 +89,14 @@ class Gap:
                 prefix = owner and owner + OWNER_MARK
                 pending += [(prefix + name if name else key, item, depth + 1) for name, item in children]
 
+    def add_files_of_other_programs(self) -> None:
+        """A script may hand its checkpoint to `mv` or `cp`."""
+        # A file's time comes from a coarser clock.
+        for path in (path for find in accesses.written_since for path in find(self.began - _CLOCK_SECONDS)):
+            with contextlib.suppress(OSError):
+                if os.path.getsize(path) >= self.nbytes / 2 and not _is_text(path):
+                    self.files.setdefault(path)
+
     def add_json_files(self, describer: Describer) -> None:
         """Scripts often keep their counters in one, beside the weights."""
         for path in [path for path in self.files if path.endswith(".json")]:
@@ -107,6 +119,11 @@ class Gap:
                 break
             time.sleep(_POLL_SECONDS)
         self.background.clear()
+
+
+def _is_text(path: str) -> bool:
+    with open(path, "rb") as file:
+        return b"\0" not in file.read(512)
 
 
 def _is_running(work: Background) -> bool:

@@ -39,9 +39,11 @@ class SharedFolder:
         # Imported here, since diff also runs on systems that have neither.
         import fcntl
 
-        from ..sandbox.overlay import Overlay
+        from ...core.file_copies import copy_tree
+        from ..sandbox.memory_maps import write_back
 
+        write_back()
         with open(os.path.join(self.folder, "lock"), "w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             if not self._has(FILES_AT_SAVE):
-                Overlay(self._overlay).copy_to(os.path.join(self.folder, FILES_AT_SAVE))
+                copy_tree(self._overlay, os.path.join(self.folder, FILES_AT_SAVE))

@@ -172,7 +172,7 @@ def _attributes(value: object, layout: _Layout) -> list[Reference]:
 
 def _class_attributes(cls: type) -> list[Reference]:
     module = sys.modules.get(str(cls.__module__))
-    if not is_users(_own_dict(module).get("__file__") or "-packages"):
+    if not is_users(_own_dict(module).get("__file__") or ""):
         return []
     return _worth_following((pair for pair in vars(cls).items() if not pair[0].startswith("__")), "attribute")
 

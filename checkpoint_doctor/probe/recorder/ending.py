@@ -27,6 +27,9 @@ def stop(plan: ProbePlan) -> NoReturn:
     with contextlib.suppress(BaseException):
         plan.signal(STOPPED)
         time.sleep(_WAIT_FOR_LAUNCHER_SECONDS)
+        # A real run's save on another thread may take longer than that. The launcher's folder goes when it does.
+        while plan.has_time_limit and os.path.exists(plan.signals):
+            time.sleep(1)
     os._exit(0)
 
 

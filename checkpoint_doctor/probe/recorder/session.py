@@ -1,6 +1,7 @@
 """One watched process: what the hooks report, turned into recorded events."""
 
 import math
+import os
 import sys
 import time
 import tracemalloc
@@ -8,6 +9,7 @@ import tracemalloc
 import torch
 from torch.utils.hooks import RemovableHandle
 
+from ...core.secrets import hide_in_command
 from ...core.text import first_sentences
 from ...live.places import here, rank_of_process
 from ...recording.events import (
@@ -23,7 +25,7 @@ from ...recording.events import (
     Step,
     StepNotes,
 )
-from ...recording.plan import TRAINING, ProbePlan
+from ...recording.plan import TIME_IS_UP, TRAINING, ProbePlan
 from ...recording.writer import Writer
 from ..allocations.snapshots import Snapshots
 from ..cpu_meter.meter import CpuMeter
@@ -87,8 +89,8 @@ class Session:
     def write(self, event: Event) -> None:
         """A process that never loads or trains, such as a launcher or a data worker, leaves nothing."""
         if self._writer is None:
-            self._writer = Writer(self.plan.recording)
-            self._writer.write(ProcessStart(argv=sys.argv[:50], **rank_of_process()._asdict()))
+            self._writer = Writer(self.plan.recording, self.plan.keeps_recording)
+            self._writer.write(ProcessStart(argv=hide_in_command(sys.argv)[:50], **rank_of_process()._asdict()))
         self._writer.write(event)
 
     @property
@@ -181,6 +183,10 @@ class Session:
             self._use_device(outputs[0])
         if self.steps == 0:
             self.plan.signal(TRAINING)
+        # Between two saves on every rank: none gets past this pass without the others.
+        if self.plan.has_time_limit and os.path.exists(os.path.join(self.plan.signals, TIME_IS_UP)):
+            self.finish()
+            ending.stop(self.plan)
         handles = self.sampling.follow_backward(outputs)
         self._enter(BACKWARD)
         self._awaits_backward = False

@@ -6,12 +6,16 @@ import os
 import subprocess
 from collections.abc import Callable, Mapping
 
+from ...recording.guard_plan import GUARD_VARIABLE
 from ...recording.plan import PLAN_VARIABLE
 
 _START_UP_HOOK = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "site")
 _SEARCH_PATH = "PYTHONPATH"
 # What the launcher set for a guarded run.
-_INHERITED = (PLAN_VARIABLE, "WANDB_MODE", "TMPDIR")
+_INHERITED = (
+    *(GUARD_VARIABLE, PLAN_VARIABLE, "TMPDIR", "PYTHONDONTWRITEBYTECODE"),
+    *("WANDB_MODE", "MLFLOW_TRACKING_URI", "MLFLOW_ALLOW_FILE_STORE", "COMET_START_ONLINE", "NEPTUNE_MODE"),
+)
 
 
 def install() -> None:

@@ -4,10 +4,12 @@ import errno
 import fcntl
 import os
 import posix
+import re
 import stat
 from collections.abc import Callable
 from typing import Any
 
+from ...recording.guard_plan import CONTAINER_SOCKETS, GuardPlan
 from . import accesses
 from .folder_entries import Entries, Entry
 from .overlay import Overlay, failure
@@ -28,13 +30,33 @@ _CHANGES = {
     "os.chmod": [(0, 2)],
     "os.utime": [(0, 3)],
 }
+_ONLY_READ = ("stat", "lstat", "access", "readlink", "chdir", "listxattr", "listdir", "scandir")
 
 
 class Guard:
     """Each public method stands in for the function of that name in `os`, and takes the original first."""
 
-    def __init__(self, folder: str) -> None:
-        self.overlay = Overlay(folder)
+    def __init__(self, plan: GuardPlan) -> None:
+        self.plan, self.overlay = plan, Overlay(plan)
+
+    def leaves_alone(self, name: str, args: tuple[Any, ...], options: dict[str, Any]) -> bool:
+        """Whether the kernel's view takes this call of `os` as it is, so that it behaves just as it always does."""
+        if not self.overlay.in_view or self.overlay.is_used() or name in ("open", "rename", "replace"):
+            return False
+        if name in _ONLY_READ:
+            return not accesses.on_miss
+        if not self.plan.unprivileged and not self.plan.read_only:
+            return True
+        paths = [item for item in (*args[:2], *options.values()) if isinstance(item, str | bytes | os.PathLike)]
+        folder = options.get("dir_fd") or options.get("dst_dir_fd")
+        try:
+            return bool(paths) and all(
+                self.overlay.is_free(self._path(path, folder, follow))
+                for path in (paths[1:] if name == "symlink" else paths)
+                for follow in (False, True)
+            )
+        except OSError:
+            return True
 
     def _path(self, path: OsPath, dir_fd: int | None = None, follow: bool = True) -> str:
         name = os.fsdecode(path)
@@ -46,14 +68,17 @@ class Guard:
 
     def for_reading(self, path: Any, dir_fd: int | None = None, follow: bool = True, opens: bool = True) -> Any:
         """An untouched path is given back as it came, so that error messages and file names stay the script's own."""
-        if not isinstance(path, str | bytes | os.PathLike) or not self.overlay.is_used():
+        is_used = self.overlay.is_used()
+        if not isinstance(path, str | bytes | os.PathLike) or not (is_used or accesses.on_miss):
             return path
         resolved = self._path(path, dir_fd, follow)
-        place = self.overlay.locate(resolved)
-        if place == resolved:
+        if accesses.on_miss and not self.overlay.holds(resolved):
             accesses.tell(accesses.on_miss, resolved)
         elif opens:
             accesses.tell(accesses.on_read, resolved)
+        if not is_used:
+            return path
+        place = self.overlay.locate(resolved)
         try:
             untouched = os.path.samestat(posix.stat(path, dir_fd=dir_fd, follow_symlinks=follow), posix.lstat(place))
         except OSError:
@@ -65,9 +90,9 @@ class Guard:
             return path
         resolved = self._path(path, dir_fd)
         place = self.overlay.writable(resolved, keep_content)
-        if place != resolved:
+        if not self.overlay.is_unguarded(resolved):
             accesses.tell(accesses.on_write, resolved)
-        return place
+        return path if place == resolved and not self.overlay.is_used() else place
 
     def file_open(self, original: OsFunction, file: OsPath, mode: str = "r", *args: object, **options: Any) -> object:
         if opener := options.get("opener"):
@@ -87,6 +112,9 @@ class Guard:
         writes = flags & _WRITE_FLAGS
         place = self.for_writing(path, not flags & os.O_TRUNC, dir_fd) if writes else self.for_reading(path, dir_fd)
         return original(place, flags, mode, dir_fd=dir_fd)
+
+    def mkfifo(self, original: OsFunction, path: OsPath, mode: int = 0o666, *, dir_fd: int | None = None) -> None:
+        original(self._new(path, dir_fd), mode)
 
     def stat(self, original: OsFunction, path: Any, *args: object, **options: Any) -> object:
         follow = options.get("follow_symlinks", original.__name__ not in ("lstat", "readlink"))
@@ -170,18 +198,35 @@ class Guard:
         src_dir_fd: int | None = None,
         dst_dir_fd: int | None = None,
     ) -> None:
-        source, target = self._existing(src, src_dir_fd), self._path(dst, dst_dir_fd, follow=False)
-        if self.overlay.is_free(source) and self.overlay.is_free(target):
-            original(source, target)
-        elif target.startswith(f"{source}/"):
-            raise failure(errno.EINVAL, dst)
-        elif stat.S_ISDIR(self.overlay.mode(target)) and source != target and self.overlay.names(target):
-            raise failure(errno.ENOTEMPTY, dst)
-        elif source != target:
-            self.overlay.duplicate(source, target, move=True)
+        source, target = self._path(src, src_dir_fd, follow=False), self._path(dst, dst_dir_fd, follow=False)
+        try:
+            if self.overlay.is_free(source) and self.overlay.is_free(target) and not self.overlay.is_changed(source):
+                original(src, dst, src_dir_fd=src_dir_fd, dst_dir_fd=dst_dir_fd)
+            else:
+                self._move(source, target, dst)
+        except OSError as error:
+            # The kernel renames no folder of the real tree for an ordinary user.
+            if not self.plan.unprivileged or error.errno != errno.EXDEV:
+                raise
+            self._move(source, target, dst)
+        if not self.overlay.is_unguarded(target):
             accesses.tell(accesses.on_write, target)
 
     replace = rename
+
+    def _move(self, source: str, target: str, name: OsPath) -> None:
+        if not self.overlay.mode(source):
+            raise failure(errno.ENOENT, source)
+        if source == target:
+            return
+        if target.startswith(f"{source}/"):
+            raise failure(errno.EINVAL, name)
+        is_folder, replaced = stat.S_ISDIR(self.overlay.mode(source)), self.overlay.mode(target)
+        if replaced and is_folder != stat.S_ISDIR(replaced):
+            raise failure(errno.ENOTDIR if is_folder else errno.EISDIR, name)
+        if is_folder and replaced and self.overlay.names(target):
+            raise failure(errno.ENOTEMPTY, name)
+        self.overlay.duplicate(source, target, move=True)
 
     def link(
         self,
@@ -194,13 +239,22 @@ class Guard:
         follow_symlinks: bool = True,
     ) -> None:
         source, place = self._existing(src, src_dir_fd, follow=True), self._new(dst, dst_dir_fd)
-        if self.overlay.is_free(source):
+        if self.overlay.is_unguarded(source):
             original(src, place, src_dir_fd=src_dir_fd, follow_symlinks=follow_symlinks)
         else:
             self.overlay.duplicate(source, self._path(dst, dst_dir_fd, follow=False), move=False)
 
+    def refuse_daemons(self, event: str, args: tuple[Any, ...]) -> None:
+        """An audit hook. A daemon would do the script's work outside the trial."""
+        if event == "socket.connect" and isinstance(args[1], str) and re.search(CONTAINER_SOCKETS, args[1]):
+            raise self.plan.refuse("daemon", args[1])
+        if event == "open" and args[2] & os.O_WRONLY and not isinstance(args[0], int) and _is_pipe(args[0]):
+            path = self._path(args[0])
+            if not self.overlay.is_unguarded(path) and not self.overlay.holds(path):
+                raise self.plan.refuse("daemon", path)
+
     def refuse_unguarded(self, event: str, args: tuple[Any, ...]) -> None:
-        """An audit hook. It sees what goes around the functions above, such as io.FileIO."""
+        """An audit hook, for where the kernel refuses nothing. It sees what goes around the functions above."""
         if event == "open":
             places: Any = [(0, None)] if args[2] & _WRITE_FLAGS else []
         elif (places := _CHANGES.get(event)) is None:
@@ -208,18 +262,11 @@ class Guard:
         for at, dir_fd_at in places:
             if isinstance(args[at], int):
                 continue
-            path = self._path(
-                args[at], None if dir_fd_at is None else args[dir_fd_at], follow=event in ("open", "os.truncate")
-            )
-            given = os.path.abspath(os.fsdecode(args[at]))
-            if not self.overlay.is_free(given if given.startswith(self.overlay.files) else path) and not _is_special(
-                path
-            ):
-                raise PermissionError(
-                    errno.EACCES,
-                    "ckpt-doctor keeps a trial from changing your files, and cannot redirect this call",
-                    given,
-                )
+            dir_fd = None if dir_fd_at is None else args[dir_fd_at]
+            path = self._path(args[at], dir_fd, follow=event in ("open", "os.truncate"))
+            is_private = os.path.abspath(os.fsdecode(args[at])).startswith(self.overlay.files)
+            if not is_private and not self.overlay.is_unguarded(path):
+                raise self.plan.refuse("write", path)
 
 
 def _path_of_descriptor(descriptor: int) -> str | None:
@@ -233,5 +280,8 @@ def _path_of_descriptor(descriptor: int) -> str | None:
     return posix.readlink(f"/proc/self/fd/{descriptor}")
 
 
-def _is_special(path: str) -> bool:
-    return posix.access(path, os.F_OK) and (stat.S_ISFIFO(mode := posix.stat(path).st_mode) or stat.S_ISCHR(mode))
+def _is_pipe(path: OsPath) -> bool:
+    try:
+        return stat.S_ISFIFO(posix.stat(path).st_mode)
+    except (OSError, ValueError):
+        return False

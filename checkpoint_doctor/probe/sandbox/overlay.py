@@ -1,28 +1,26 @@
-"""A private view of the filesystem: reads see the real files, and every change lands in a scratch folder."""
+"""A private view of the filesystem: reads see the real files, and every change lands in a scratch folder.
+
+Inside the kernel's view it has only what the kernel cannot take. This module uses `posix`, since the functions of `os`
+are the guarded ones.
+"""
 
 import contextlib
 import errno
+import fcntl
 import hashlib
 import os
 import posix
 import stat
+from collections.abc import Iterator
+
+from ...core.file_copies import copy_entry
+from ...recording.guard_plan import GuardPlan, ancestors
 
 _MAX_LINKS = 40
-_CACHE_VARIABLES = (
-    "HF_HOME",
-    "HF_HUB_CACHE",
-    "HF_DATASETS_CACHE",
-    "TORCH_HOME",
-    "TORCH_EXTENSIONS_DIR",
-    "TORCHINDUCTOR_CACHE_DIR",
-    "TRITON_CACHE_DIR",
-    "PYTHONPYCACHEPREFIX",
-)
-_CACHE_FOLDERS = (".cache/huggingface", ".cache/torch", ".cache/torch_extensions", ".triton", ".nv")
 
 
 def _mode(path: str) -> int:
-    """Zero where there is nothing. This module uses `posix`, since the functions of `os` are the guarded ones."""
+    """Zero where there is nothing."""
     try:
         return posix.lstat(path).st_mode
     except (OSError, ValueError):
@@ -36,35 +34,65 @@ def failure(number: int, path: object) -> OSError:
 def _make_folders(path: str) -> None:
     if not _mode(path):
         _make_folders(os.path.dirname(path))
-        try:
+        with contextlib.suppress(FileExistsError):
             posix.mkdir(path)
-        except FileExistsError:
-            return
 
 
 class Overlay:
-    def __init__(self, folder: str) -> None:
-        self.files, self.deleted = f"{folder}/files", f"{folder}/deleted"
-        caches = [os.environ.get(name) for name in _CACHE_VARIABLES] + [
-            os.path.expanduser(f"~/{name}") for name in _CACHE_FOLDERS
-        ]
-        free = [os.path.dirname(folder), *filter(None, caches)]
-        # A cache variable that points at the project itself must not lift the guard from it.
-        here = os.path.join(os.path.realpath(os.getcwd()), "")
-        self.free = tuple(
-            path for name in free if not here.startswith(path := os.path.join(os.path.realpath(name), ""))
-        )
+    def __init__(self, plan: GuardPlan) -> None:
+        self.plan, self.in_view = plan, plan.level == "view"
+        self.files, self.deleted = f"{plan.overlay}/files", f"{plan.overlay}/deleted"
+        self._writable = tuple(f"{folder}/" for folder in (*plan.writable, "/proc", "/sys"))
+        self._read_only = tuple(f"{point}/" for point in plan.read_only)
+        self._owner = (os.getuid(), os.getgid())
+
+    def is_unguarded(self, path: str) -> bool:
+        """Whether a resolved path is scratch, a cache or the kernel's own."""
+        return f"{path}/".startswith(self._writable) or (path.startswith("/dev/") and not path.startswith("/dev/shm/"))
 
     def is_free(self, path: str) -> bool:
-        """Whether a resolved path may really be changed."""
-        if f"{path}/".startswith((*self.free, "/proc/", "/sys/")) or "/__pycache__" in path:
+        """Whether a change to a resolved path can be left to the kernel."""
+        if self.is_unguarded(path):
             return True
-        return path.startswith("/dev/") and not path.startswith("/dev/shm/")
+        if not self.in_view or f"{path}/".startswith(self._read_only):
+            return False
+        return not self.plan.unprivileged or not any(map(self._is_foreign, ancestors(path)))
+
+    def _is_foreign(self, path: str) -> bool:
+        """The kernel copies nothing for an ordinary user that has another owner or group."""
+        try:
+            status = posix.lstat(path)
+        except (OSError, ValueError):
+            return False
+        return (status.st_uid, status.st_gid) != self._owner
+
+    def holds(self, path: str) -> bool:
+        """Whether the trial has a copy of its own of a resolved path."""
+        if self.locate(path) != path:
+            return True
+        points = (point for point in ancestors(path) if point in self.plan.covered)
+        if self.is_unguarded(path) or (point := next(points, None)) is None:
+            return False
+        mode = _mode(os.path.join(self.plan.layer(point), os.path.relpath(path, point)))
+        # The kernel marks a deleted file with a device.
+        return bool(mode) and not stat.S_ISCHR(mode)
+
+    def written_in_view(self, since: float) -> Iterator[str]:
+        """By any program."""
+        pending = [(self.plan.layer(point), point) for point in self.plan.covered]
+        while pending:
+            place, path = pending.pop()
+            with contextlib.suppress(OSError):
+                status = posix.lstat(place)
+                if stat.S_ISDIR(status.st_mode):
+                    pending += [(f"{place}/{name}", os.path.join(path, name)) for name in posix.listdir(place)]
+                elif stat.S_ISREG(status.st_mode) and status.st_ctime >= since:
+                    yield path
 
     def resolve(self, path: str, follow: bool = True) -> str:
         """The absolute path without links, as the script sees them."""
         pending = (path if path.startswith("/") else f"{os.getcwd()}/{path}").split("/")[::-1]
-        resolved, links = "", 0
+        resolved, links, is_used = "", 0, self.is_used()
         while pending:
             part = pending.pop()
             if part in ("", "."):
@@ -75,7 +103,8 @@ class Overlay:
             # These links are the kernel's, and need not lead to a path.
             if resolved.startswith(("/proc/", "/dev/fd", "/dev/std")):
                 return "/".join([resolved, *reversed(pending)])
-            if (follow or any(pending)) and stat.S_ISLNK(_mode(place := self.locate(resolved))):
+            place = self.locate(resolved) if is_used else resolved
+            if (follow or any(pending)) and stat.S_ISLNK(_mode(place)):
                 if (links := links + 1) > _MAX_LINKS:
                     raise failure(errno.ELOOP, path)
                 target = posix.readlink(place)
@@ -95,7 +124,7 @@ class Overlay:
 
     def locate(self, path: str) -> str:
         """Where a resolved path's content is. A folder that really exists stays the real one."""
-        if self.is_free(path):
+        if self.is_unguarded(path):
             return path
         private = _mode(self.files + path)
         if (private and not (stat.S_ISDIR(private) and stat.S_ISDIR(_mode(path)))) or self._is_hidden(path):
@@ -107,7 +136,7 @@ class Overlay:
 
     def names(self, path: str) -> list[str]:
         names = dict.fromkeys(posix.listdir(self.locate(path)))
-        if not self.is_free(path) and stat.S_ISDIR(_mode(self.files + path)):
+        if not self.is_unguarded(path) and stat.S_ISDIR(_mode(self.files + path)):
             names |= dict.fromkeys(posix.listdir(self.files + path))
         return [name for name in names if self.mode(f"{path.rstrip('/')}/{name}")]
 
@@ -115,76 +144,88 @@ class Overlay:
         return bool(_mode(self.files) or _mode(self.deleted))
 
     def is_changed(self, path: str) -> bool:
-        return not self.is_free(path) and bool(_mode(self.files + path) or _mode(self.deleted))
+        return not self.is_unguarded(path) and bool(_mode(self.files + path) or _mode(self.deleted))
 
     def writable(self, path: str, keep_content: bool) -> str:
         """Where a change to a resolved path goes."""
         mode = self.mode(path)
-        if self.is_free(path) or (mode and not (stat.S_ISREG(mode) or stat.S_ISDIR(mode) or stat.S_ISLNK(mode))):
+        if self.is_free(path):
             return path
+        if mode and not (stat.S_ISREG(mode) or stat.S_ISDIR(mode) or stat.S_ISLNK(mode)):
+            return self.locate(path)
         if not stat.S_ISDIR(self.mode(os.path.dirname(path))):
             raise failure(errno.ENOENT, path)
+        if self.in_view and mode and not stat.S_ISDIR(mode) and self._can_replace(path):
+            # Once it is the user's own, every program can change it.
+            with self._lock():
+                if self._is_foreign(path):
+                    self._copy(path, path, keep_content)
+            return path
         private = self.files + path
         _make_folders(private if stat.S_ISDIR(mode) else os.path.dirname(private))
         if mode and not _mode(private):
-            self._copy(path, private, keep_content)
+            with self._lock():
+                if not _mode(private):
+                    self._copy(path, private, keep_content)
         return private
 
-    def _copy(self, source: str, target: str, keep_content: bool = True) -> None:
-        if stat.S_ISLNK(_mode(source)):
-            posix.symlink(posix.readlink(source), target)
-            return
-        reader = posix.open(source, os.O_RDONLY)
-        writer = posix.open(target, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, stat.S_IMODE(_mode(source)) | 0o200)
+    def _can_replace(self, path: str) -> bool:
+        """For a path in the kernel's view that is not free."""
+        folder = os.path.dirname(path)
+        is_mounted = f"{path}/".startswith(self._read_only)
+        return not is_mounted and self.locate(path) == path and self.is_free(folder) and posix.access(folder, os.W_OK)
+
+    @contextlib.contextmanager
+    def _lock(self) -> Iterator[None]:
+        """Several ranks may want a copy of one file at once."""
+        descriptor = posix.open(f"{self.plan.folder}/copying", os.O_WRONLY | os.O_CREAT)
         try:
-            while keep_content and (chunk := memoryview(posix.read(reader, 2**22))):
-                while chunk:
-                    chunk = chunk[posix.write(writer, chunk) :]
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            yield
         finally:
-            posix.close(reader)
-            posix.close(writer)
+            posix.close(descriptor)
 
-    def copy_to(self, folder: str) -> None:
-        """Makes `folder` an overlay with the same changes. Files keep their times, by which scripts find the latest."""
-        _make_folders(folder)
-        for part in (self.files, self.deleted):
-            if _mode(part):
-                self._copy_tree(part, f"{folder}/{os.path.basename(part)}")
-
-    def _copy_tree(self, source: str, target: str) -> None:
-        status = posix.lstat(source)
-        if stat.S_ISDIR(status.st_mode):
-            _make_folders(target)
-            for name in posix.listdir(source):
-                # Another process may be renaming its own temporary files.
-                with contextlib.suppress(FileNotFoundError):
-                    self._copy_tree(f"{source}/{name}", f"{target}/{name}")
-        elif stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode):
-            self._copy(source, target)
-        posix.utime(target, ns=(status.st_atime_ns, status.st_mtime_ns), follow_symlinks=False)
+    def _copy(self, source: str, target: str, keep_content: bool = True) -> None:
+        """Nobody sees the copy until it is whole."""
+        partial = f"{os.path.dirname(target)}/.{os.urandom(8).hex()}.ckpt-doctor"
+        copy_entry(source, partial, keep_content)
+        posix.replace(partial, target)
 
     def remove(self, path: str) -> None:
         """Of a file, a link or a folder that looks empty."""
-        place = path if self.is_free(path) else self.files + path
-        if _mode(place):
-            (posix.rmdir if stat.S_ISDIR(_mode(place)) else posix.unlink)(place)
-        if not self.is_free(path) and _mode(path):
+        if self.is_free(path) or (self.in_view and self._can_replace(path) and not self.is_changed(path)):
+            return _remove(path)
+        if _mode(self.files + path):
+            _remove(self.files + path)
+        if _mode(path):
             _make_folders(self.deleted)
             posix.close(posix.open(self._marker(path), os.O_WRONLY | os.O_CREAT))
 
     def duplicate(self, source: str, target: str, move: bool) -> None:
         """A real file is copied, never linked: a write through the link would reach it."""
-        if stat.S_ISDIR(self.mode(source)):
-            _make_folders(self.writable(target, keep_content=False))
+        place, new = self.locate(source), self.writable(target, keep_content=False)
+        if stat.S_ISDIR(_mode(place)):
+            _make_folders(new)
+            status = posix.stat(place)
             for name in self.names(source):
                 self.duplicate(f"{source}/{name}", f"{target}/{name}", move)
-        else:
-            place, new = self.locate(source), self.writable(target, keep_content=False)
-            if move and self.is_free(place) and posix.stat(os.path.dirname(new)).st_dev == posix.lstat(place).st_dev:
-                posix.replace(place, new)
-            else:
-                if _mode(new):
-                    posix.unlink(new)
-                self._copy(place, new)
-        if move:
+            posix.chmod(new, stat.S_IMODE(status.st_mode))
+            posix.utime(new, ns=(status.st_atime_ns, status.st_mtime_ns))
+        elif not (move and self.is_free(place) and _could_move(place, new)):
+            self._copy(place, new)
+        if move and self.mode(source):
             self.remove(source)
+
+
+def _remove(path: str) -> None:
+    (posix.rmdir if stat.S_ISDIR(_mode(path)) else posix.unlink)(path)
+
+
+def _could_move(source: str, target: str) -> bool:
+    try:
+        posix.replace(source, target)
+    except OSError as error:
+        if error.errno != errno.EXDEV:
+            raise
+        return False
+    return True

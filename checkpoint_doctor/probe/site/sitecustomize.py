@@ -21,6 +21,20 @@ def _our_module(name: str) -> ModuleType:
     return importlib.import_module(_ALIAS + "." + name)
 
 
+def _start_probe() -> None:
+    marks = [entry for entry in sys.path if os.path.basename(entry) == "ckpt-doctor-trial"]
+    sys.path[:] = [entry for entry in sys.path if entry not in marks]
+    is_trial = bool(marks) or "CKPT_DOCTOR_GUARD" in os.environ
+    try:
+        if is_trial or "CKPT_DOCTOR_PROBE" in os.environ:
+            _our_module("probe.start").start(os.path.dirname(marks[0]) if marks else None)
+    except Exception as error:
+        sys.stderr.write("ckpt-doctor: cannot watch " + sys.executable + ": " + repr(error) + "\n")
+        # A run that was promised a guard must not go on without one.
+        if is_trial:
+            os._exit(70)
+
+
 def _cure_once_torch_is_imported() -> None:
     # A wrapper may call any Python, for any purpose. One that never imports torch is not worth a word.
     if sys.version_info >= (3, 10):  # noqa: UP036
@@ -49,15 +63,7 @@ def _run_users_own() -> None:
 
 if __name__ == "sitecustomize":
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
-    _plan = os.environ.get("CKPT_DOCTOR_PROBE", "")
-    try:
-        if _plan:
-            _our_module("probe.start").start()
-    except Exception as _error:
-        sys.stderr.write("ckpt-doctor: cannot watch " + sys.executable + ": " + repr(_error) + "\n")
-        # A run that was promised a guard must not go on without one.
-        if '"overlay": null' not in _plan:
-            os._exit(70)
+    _start_probe()
     if os.environ.get("CKPT_DOCTOR_RUN"):
         _cure_once_torch_is_imported()
     _run_users_own()

@@ -5,6 +5,8 @@ import tempfile
 import pytest
 from support import SCRIPTS
 
+from checkpoint_doctor.launch.guard.trials import Guard
+
 
 @pytest.fixture(scope="session")
 def python():
@@ -23,3 +25,15 @@ def python():
 @pytest.fixture(autouse=True)
 def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def guard_that_a_fork_can_join(monkeypatch):
+    """The server's forks can enter a view, but not the restrictions of another process."""
+    strongest = Guard.strongest
+
+    def view_or_python(scratch, allow_writes):
+        guard = strongest(scratch, allow_writes=True)
+        return guard if guard.level == "view" else Guard(guard.scratch, "python")
+
+    monkeypatch.setattr(Guard, "strongest", view_or_python)

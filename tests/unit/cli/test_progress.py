@@ -6,7 +6,7 @@ import pytest
 
 from checkpoint_doctor import UsageError
 from checkpoint_doctor.cli.app import app
-from checkpoint_doctor.cli.progress import announcing_guards, percent_lines, progress_bar, trial_lines
+from checkpoint_doctor.cli.progress import percent_lines, progress_bar, trial_lines
 
 COMMANDS = ["--fresh", "python train.py", "--resume", "python train.py --resume last.pt"]
 
@@ -26,15 +26,6 @@ def test_trials_are_numbered_without_the_skipped_ones(capsys):
     for label, done in ("prepare", 0), ("fresh", 1), ("fresh", 1), ("mmap", 5):
         progress(label, done, 9)
     assert capsys.readouterr().err.splitlines() == ["ckpt-doctor: fresh (trial 1)", "ckpt-doctor: mmap (trial 2)"]
-
-
-def test_the_guards_are_announced_once_before_the_first_trial(capsys):
-    progress = announcing_guards(trial_lines())
-    progress("as-written", 0, 2)
-    progress("fresh", 1, 2)
-    printed = capsys.readouterr().err
-    assert printed.startswith("Your command will run several times")
-    assert printed.count("Not guarded") == 1
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from checkpoint_doctor.launch.children import run_child
+from checkpoint_doctor.launch.children import Start, run_child
 
 
 @pytest.mark.parametrize("foreground", [False, True])
@@ -23,11 +23,11 @@ def test_an_interrupt_while_the_child_is_starting(monkeypatch, number, foregroun
     monkeypatch.setattr(subprocess, "Popen", interrupted_start)
     earlier = signal.signal(number, signal.default_int_handler)
     with pytest.raises(KeyboardInterrupt):
-        run_child(["sleep", "5"], dict(os.environ), lambda: None, foreground=foreground)
+        run_child(Start(["sleep", "5"], dict(os.environ)), lambda _: None, foreground=foreground)
     assert signal.signal(number, earlier) is signal.default_int_handler
     assert started[0].poll() == -signal.SIGKILL
 
 
 def test_a_child_can_be_run_from_another_thread():
     with ThreadPoolExecutor() as pool:
-        assert pool.submit(run_child, ["true"], dict(os.environ), lambda: None).result().status == 0
+        assert pool.submit(run_child, Start(["true"], dict(os.environ)), lambda _: None).result().status == 0
