@@ -66,6 +66,9 @@ class Supervisor:
         if name in ("/dev/stdout", "/dev/stderr"):
             return 0
         folder = _AT_WORKING_FOLDER if path.folder is None else ctypes.c_int(arguments[path.folder]).value
+        # CUDA unlinks the empty name of an abstract socket, and gives up on any other error.
+        if not name and folder == _AT_WORKING_FOLDER:
+            return errno.ENOENT
         follows = path.follows_links and not (call.link_flags and arguments[call.link_flags] & _AT_NO_FOLLOW)
         place = _resolve(pid, folder, name, follows)
         if path.use == "runs":

@@ -6,7 +6,6 @@ import os
 import shutil
 import subprocess
 import sys
-import sysconfig
 import tempfile
 import textwrap
 from dataclasses import dataclass
@@ -66,9 +65,7 @@ class Host:
                 os.chown(entry, ORDINARY_USER, group, follow_symlinks=False)
 
     def unguarded(self, *command, cwd="project", env=None, before=()):
-        search_path = os.pathsep.join(
-            [str(ROOT), sysconfig.get_paths()["purelib"], os.path.dirname(pytest.__path__[0])]
-        )
+        search_path = os.pathsep.join([str(ROOT), os.environ["PYTHONPATH"], os.path.dirname(pytest.__path__[0])])
         variables = {"PYTHONPATH": search_path, "HOME": str(self.home), "CKPT_DOCTOR_MAX_GUARD": self.level}
         user = AS_ORDINARY if self.is_ordinary else {}
         if before:

@@ -181,3 +181,16 @@ def test_a_timeout_waits_for_a_save(tmp_path):
     result = doctor_json("watch", "--timeout", "0.2", "--", sys.executable, "-c", body, cwd=tmp_path, status=124)
     assert result["guard"] == "none"
     assert (tmp_path / "last.pt").read_bytes() == b"PK\0" * 14
+
+
+def test_a_fork_servers_workers_are_followed(tmp_path):
+    """Python 3.14 starts them so by default. With -m, the server itself never imports torch."""
+    (tmp_path / "train.py").write_text("""if __name__ == "__main__":
+        import torch
+        model = torch.nn.Linear(4, 4)
+        optimizer = torch.optim.SGD(model.parameters())
+        for batch in torch.utils.data.DataLoader(torch.ones(4, 4), num_workers=1, multiprocessing_context="forkserver"):
+            model(batch).sum().backward(), optimizer.step()
+    """)
+    result = doctor_json("watch", "--steps", "2", "--", sys.executable, "-m", "train", cwd=tmp_path)
+    assert result["ranks"][0]["steps"] == 2

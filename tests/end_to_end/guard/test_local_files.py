@@ -42,7 +42,7 @@ def test_random_changes_reach_no_real_file_where_there_is_no_view(host):
 
 @hosts("restricted")
 def test_a_refused_write_is_noted_with_its_path(host):
-    harmless = "mkdir -p . && rm -f nothing && echo a > /dev/null && echo b > $TMPDIR/b && cat $TMPDIR/b"
+    harmless = "mkdir -p . && rm -f nothing '' && echo a > /dev/null && echo b > $TMPDIR/b && cat $TMPDIR/b"
     run = host.trial(f"{harmless}; cp $TMPDIR/b last.pt; chmod 0 ../home/.keep; ln last.pt $TMPDIR/hard")
     assert run.stdout == "b\n"
     assert run.refusals == [["write", str(host.folder / name)] for name in ("project/last.pt", "home/.keep")]
