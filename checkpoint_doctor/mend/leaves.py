@@ -1,9 +1,9 @@
 """A tree's tensors and values. A shared node is listed under each of its names."""
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from ..core.errors import UnreadableError
 from ..core.index import KeyPath, SavedTensor, dotted
 from ..core.tree import named_children
 from ..formats import limits
@@ -13,11 +13,14 @@ _MOST_NAMES = 4 * limits.TENSORS
 
 
 def leaves(root: object) -> dict[str, Any]:
-    """By their dotted names."""
+    """By their dotted names. Keys such as 0 and "0" are spelled alike, so later ones are numbered."""
     found: dict[str, Any] = {}
+    uses: Counter[str] = Counter()
     for path, leaf in leaves_by_path(root):
-        if (name := dotted(path)) in found:
-            raise UnreadableError(f"two of its entries have the name {name!r}")
+        name = spelled = dotted(tuple(f"({dotted(key)})" if isinstance(key, tuple) else key for key in path))
+        while name in found:
+            uses[spelled] += 1
+            name = f"{spelled} #{uses[spelled] + 1}"
         found[name] = leaf
     return found
 

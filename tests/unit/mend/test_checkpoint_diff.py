@@ -72,6 +72,11 @@ def test_objects_with_no_plain_form_and_sparse_tensors_are_compared_too(diff):
     assert rows(diff(a, b)) == [("slice.args", "values", None), ("sparse.values", "values", 3)]
 
 
+def test_keys_that_are_spelled_alike_are_kept_apart(diff):
+    a = {(1, 2): 1, (1, 3): 1, 0: 1, "0": 1}
+    assert rows(diff(a, a | {(1, 3): 2, "0": 3})) == [("(1.3)", "values", 1), ("0 #2", "values", 2)]
+
+
 def test_a_cycle_ends(diff):
     loop = {"weight": torch.ones(1)}
     loop["again"] = loop
