@@ -14,6 +14,7 @@ def without_remote_logging(environment: dict[str, str], folder: str) -> dict[str
         "MLFLOW_TRACKING_URI": Path(folder, "mlflow").as_uri(),
         "MLFLOW_ALLOW_FILE_STORE": "true",
         "COMET_START_ONLINE": "0",
+        "COMET_AUTO_LOG_ENV_CLOUD": "0",
         "COMET_OFFLINE_DIRECTORY": os.path.join(folder, "comet"),
         "NEPTUNE_MODE": "offline",
     }
