@@ -43,12 +43,8 @@ class Pairing:
         if self.is_unchanged:
             return list(range(count))
         links = {(ours.group, theirs.group) for ours, theirs in self.pairs.items()}
-        # Unpaired parameters of one shape may be the same ones, unless both have names.
-        lost: dict[Shape | None, set[tuple[int, bool]]] = defaultdict(set)
-        for slot in self.lost:
-            lost[slot.shape].add((slot.group, bool(slot.name)))
-        for slot in self.gained:
-            links.update((slot.group, group) for group, is_named in lost[slot.shape] if not (is_named and slot.name))
+        gained, lost = self.gained, self.lost
+        links |= _possible_links(gained, lost) | {(ours, theirs) for theirs, ours in _possible_links(lost, gained)}
         sources, targets = Counter(ours for ours, _ in links), Counter(theirs for _, theirs in links)
         same = {ours: theirs for ours, theirs in links if sources[ours] == targets[theirs] == 1}
         return [same.get(number) for number in range(count)]
@@ -63,6 +59,20 @@ class Pairing:
                 texts = (f"{label(slot)} in group {slot.group}" for slot in slots)
                 parts.append(f"{counted(len(slots), 'parameter')} with no match {side}: {listing(texts, 3)}")
         return parts
+
+
+def _possible_links(slots: list[Slot], others: list[Slot]) -> set[tuple[int, int]]:
+    """Unpaired parameters of one shape may be the same ones, unless both have names. Two groups show a doubt."""
+    groups: dict[tuple[Shape | None, bool], set[int]] = defaultdict(set)
+    for other in others:
+        if len(found := groups[other.shape, bool(other.name)]) < 2:
+            found.add(other.group)
+    return {
+        (slot.group, group)
+        for slot in slots
+        for is_named in ((False,) if slot.name else (False, True))
+        for group in groups[slot.shape, is_named]
+    }
 
 
 def label(slot: Slot) -> str:
