@@ -55,6 +55,6 @@ def _lacks_a_chunk(node: object) -> bool:
 
 def _is_zero_partition(index: Index, section: Section) -> bool:
     if section.role == "optimizer":
-        return bool(section.state.get("partitioned"))
+        return isinstance(section.state, dict) and bool(section.state.get("partitioned"))
     # Under stage 3, each rank's file of the model has only empty tensors in the weights' places.
     return index.format == "deepspeed" and section.role == "model" and section.key.startswith("zero_pp_rank_")
