@@ -5,7 +5,7 @@ import re
 import warnings
 from collections.abc import Callable
 
-from ..core.errors import CheckpointError, DamagedError, TooNewError, UnreadableError, UsageError
+from ..core.errors import CheckpointError, DamagedError, TooNewError, UnreadableError, UsageError, is_failed_read
 from ..core.text import listing
 from ..formats.layouts.folders import checkpoints_in as checkpoints_by_content
 from ..formats.reader import read_whole_index
@@ -93,11 +93,5 @@ def _all_blame_the_checkpoint(error: Exception, collective: bool) -> bool:
 
 def _is_damage(error: Exception) -> bool:
     """Going back a checkpoint loses work. It is no answer to a wrong model, a refused read or too old a release."""
-    if not isinstance(error, DamagedError | UnreadableError) or isinstance(error, TooNewError):
-        return False
-    cause = error.__context__
-    while cause is not None:
-        if isinstance(cause, OSError) and not isinstance(cause, FileNotFoundError):
-            return False
-        cause = cause.__context__
-    return True
+    is_of_its_bytes = isinstance(error, DamagedError | UnreadableError) and not isinstance(error, TooNewError)
+    return is_of_its_bytes and not is_failed_read(error)

@@ -11,10 +11,10 @@ from types import CodeType, FrameType
 import torch
 
 from ..core.errors import UsageError
+from ..core.save_threads import THREAD_NAME
 from ..live.targets import Target, parameters_of
 from ..live.torch_internals import local_part
 from .archive.reading import Reader, Run, run_of
-from .archive.threads import THREAD_NAME
 
 # Fused optimizers and writes through `.data` leave a tensor's version as it was, so some values are compared too.
 _SAMPLED_TENSORS = 6

@@ -10,8 +10,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Generic, TypeVar
 
+from ...core.save_threads import THREAD_NAME
+
 Task = TypeVar("Task")
-THREAD_NAME = "checkpoint-doctor"
 
 
 def run_on_threads(tasks: Sequence[Task], work: Callable[[Iterator[Task]], None], count: int) -> None:

@@ -15,7 +15,7 @@ from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
 
 from ...core.errors import CheckpointError
-from ..archive.threads import THREAD_NAME
+from ...core.save_threads import THREAD_NAME
 
 
 class _Write(Future[None]):

@@ -137,9 +137,10 @@ def _upload_blocks(driver: Driver, write: Callable[[IO[bytes]], None], part_byte
     file = driver.call(lambda: driver.fs.open(driver.path, "wb", block_size=part_bytes))
     try:
         _write_and_close(driver, file, write, part_bytes)
-    finally:
+    except BaseException:
         # Its destructor would commit whatever had been written.
         file.closed = True
+        raise
 
 
 def _upload_and_move(driver: Driver, write: Callable[[IO[bytes]], None], part_bytes: int) -> None:
