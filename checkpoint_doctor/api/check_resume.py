@@ -28,7 +28,7 @@ from ..storage.scratch import temporary_folder
 from .resume_runs import ResumeRuns, failure_of, has_loaded, looked_for
 from .value_trials import ValueTrials
 
-_STEPS, _MORE_STEPS, _QUICK_STEP_SECONDS = 5, 40, 1.5
+_STEPS, _MORE_STEPS = 5, 40
 # Where nothing differs, both commands run again for more steps if that should take less than this.
 _SPARE_SECONDS = 60
 
@@ -103,9 +103,6 @@ def _look_further(runs: ResumeRuns, pair: _RunPair, seconds_so_far: float) -> _R
     if failure_of(pair.resumed) or any(check.subtraction.lost or first_real(check.differences) for check in checks):
         return pair
     a_step = max((step_seconds(check.resumed.process) or math.inf for check in checks), default=math.inf)
-    if a_step < _QUICK_STEP_SECONDS and any(check.has_idle_counter for check in checks):
-        runs.steps = _MORE_STEPS
-        return _RunPair(*runs.save_and_resume())
     has_more = pair.fresh.failure == pair.resumed.failure == REACHED_STEPS
     is_cheap = seconds_so_far + 2 * _MORE_STEPS * a_step < _SPARE_SECONDS
     # Rounding grows with every step, and would hide what more steps could show.
@@ -143,9 +140,10 @@ def _check(runs: ResumeRuns, pair: _RunPair) -> ResumeCheck:
         result.notes.append(f"The fresh command failed after its save: {failure_of(fresh)}")
     sizes = [len(followed_ranks(run.recording)) for run in (fresh, resumed)]
     if sizes[0] != sizes[1] and not failure:
-        result.notes.append(
-            f"The fresh run has {sizes[0]} ranks and the resumed run {sizes[1]}. Only shared ranks were compared."
-        )
+        ranks = f"The fresh run has {sizes[0]} ranks and the resumed run {sizes[1]}. Only shared ranks were compared."
+        result.notes.append(ranks)
+        if result.exact:
+            result.exact, result.verdict = None, f"Whether the resume is exact cannot be told. {ranks}"
     return result
 
 

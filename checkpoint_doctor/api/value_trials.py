@@ -2,28 +2,30 @@
 
 import dataclasses
 import os
+from collections.abc import Callable
 
-from ..core.text import listing
+from ..diagnose.exactness.doubts import Doubt, buffers_of, doubts_of
 from ..diagnose.exactness.followed import Followed, followed_ranks
 from ..diagnose.exactness.hash_order import effect_of_order, is_beyond_chance
-from ..diagnose.exactness.ranks import RankCheck, resumed_stretch
+from ..diagnose.exactness.ranks import RankCheck, Unsettled, resumed_stretch
 from ..diagnose.exactness.state import Unlike
-from ..diagnose.exactness.steps import RATE, compare_steps, first_real
-from ..diagnose.exactness.suspects import LENGTH, comes_closer, effect_of
+from ..diagnose.exactness.steps import RATE, STATE, compare_steps, first_real
+from ..diagnose.exactness.suspects import LENGTH, UNKNOWN, comes_closer, effect_of, holds_contents
 from ..launch.recorded import Run
+from ..recording.exactness import FAR_VALUE, FRESH_VALUE
 from .resume_runs import ResumeRuns, failure_of
 
 _MOST_TRIALS = 12
+_Trials = list[tuple[RankCheck, Followed]]
 
 
 class ValueTrials:
-    """Resumes again with some of the fresh run's values put in, and halves them until each culprit stands alone."""
+    """Resumes again with other values put in, and halves them until each culprit stands alone."""
 
     def __init__(self, runs: ResumeRuns, checks: list[RankCheck]) -> None:
         self.runs, self.checks = runs, checks
         self.notes: list[str] = []
         self._left = _MOST_TRIALS
-        self._untried: list[str] = []
         # None until a second resumed run has shown it.
         self._repeats: bool | None = None
 
@@ -38,26 +40,62 @@ class ValueTrials:
 
     def find_what_matters(self) -> None:
         self._try_hash_seed()
+        if not self._is_subtle:
+            # First, since so much follows from a lost buffer that the trials may run out.
+            self._settle_doubts([buffers_of(check) for check in self.checks])
+            self._explain_divergence()
+        self._settle_doubts([doubts_of(check) for check in self.checks])
+
+    def _explain_divergence(self) -> None:
         self._try_generators()
-        names = list(dict.fromkeys(suspect.name for check in self.checks for suspect in check.suspects))
+        named = {pair.key for check in self.checks for item in check.convicted for pair in item.pairs}
+        suspects = (suspect for check in self.checks for suspect in check.suspects)
+        names = list(dict.fromkeys(item.name for item in suspects if all(pair.key not in named for pair in item.pairs)))
         effect = self._effect(names) if names else None
-        if self._is_subtle:
-            if effect and self._effect([]) is None:
-                self._narrow_down(names, effect)
-            return
         is_explained = any(check.subtraction.lost or check.generators for check in self.checks)
         # An effect proves nothing if the same run comes out differently each time.
         if self._repeats is None and (effect or not (names or is_explained)):
             self._repeats = self._effect([]) is None
         if effect and self.repeats:
-            self._narrow_down(names, effect)
+            self._convict(self._narrow_down(names, effect, self._effect))
         elif effect:
-            self._untried = names
+            self._convict(dict.fromkeys(names, UNKNOWN))
         if self.repeats and not is_explained and not any(check.convicted for check in self.checks):
             self._try_constants()
-        if self._untried:
-            shown = listing((f"`{name}`" for name in self._untried), 8)
-            self.notes.append(f"These differ too, and it could not be told whether they affect training: {shown}.")
+
+    def _settle_doubts(self, doubts: list[list[Doubt]]) -> None:
+        """Those of each rank. One run shows all of them harmless, and more are made only where one is not."""
+        names = list(dict.fromkeys(doubt.name for of_rank in doubts for doubt in of_rank if doubt.can_be_tried))
+        # Where the runs have the same gradients, their kernels repeat.
+        is_steady = not any(item.what != STATE for check in self.checks for item in check.differences)
+        untouched: set[str] = set()
+
+        def far_effect(names: list[str]) -> str | None:
+            chosen = [[doubt.unlike for doubt in of_rank if doubt.name in names] for of_rank in doubts]
+            trials, has_failed = self._run_with(chosen, FAR_VALUE)
+            for check, trial in trials:
+                of_rank = doubts[self.checks.index(check)]
+                untouched.update(item.name for item in of_rank if item.name in names and item.was_left(check, trial))
+            # What a script does after its last step, such as a plot, need not survive these values.
+            is_short = len(trials) < len(self.checks) or any(len(b.updates) < len(a.resumed.updates) for a, b in trials)
+            return _first_effect(trials, has_failed and is_short, bit_for_bit=is_steady)
+
+        effects: dict[str, str] = {}
+        if names and (effect := far_effect(names) if self.repeats else UNKNOWN):
+            if self._repeats is None and not is_steady:
+                self._repeats = self._effect([], bit_for_bit=False) is None
+            effects = self._narrow_down(names, effect, far_effect) if self.repeats else dict.fromkeys(names, UNKNOWN)
+        self._try_subtle_effects(list(effects))
+        for check, of_rank in zip(self.checks, doubts, strict=True):
+            for doubt in of_rank:
+                _settle(check, doubt, effects.get(doubt.name) or (UNKNOWN if doubt.name in untouched else None))
+
+    def _try_subtle_effects(self, candidates: list[str]) -> None:
+        """Those that training depends on may be what passed for rounding."""
+        suspects = {suspect.name for check in self.checks for suspect in check.suspects}
+        names = [name for name in candidates if name in suspects and self._is_subtle]
+        if names and (effect := self._effect(names)) and self._effect([]) is None:
+            self._convict(self._narrow_down(names, effect, self._effect))
 
     def _try_hash_seed(self) -> None:
         """Where the seed matters, all else is judged from the run that had the fresh one's."""
@@ -111,48 +149,72 @@ class ValueTrials:
     def _brings_closer(self, names: list[str]) -> bool:
         return any(comes_closer(check.fresh, check.resumed, trial) for check, trial in self._trial(names)[0])
 
-    def _effect(self, names: list[str]) -> str | None:
-        trials, has_failed = self._trial(names)
-        effects = (effect_of(check.resumed, trial, bit_for_bit=self._is_subtle) for check, trial in trials)
-        effect = next(filter(None, effects), None)
-        return "failure" if has_failed and effect in (None, LENGTH) else effect
+    def _effect(self, names: list[str], bit_for_bit: bool = True) -> str | None:
+        return _first_effect(*self._trial(names), bit_for_bit=bit_for_bit and self._is_subtle)
 
-    def _trial(self, names: list[str]) -> tuple[list[tuple[RankCheck, Followed]], bool]:
+    def _trial(self, names: list[str]) -> tuple[_Trials, bool]:
+        return self._run_with([self._suspects(check, names) for check in self.checks], FRESH_VALUE)
+
+    def _run_with(self, by_rank: list[list[Unlike]], how: str) -> tuple[_Trials, bool]:
         """Each rank with its steps in the trial, and whether the trial failed."""
         self._left -= 1
         transplants = {
             str(check.rank): [
-                [pair.resumed.holder.name, pair.resumed.path, pair.fresh.holder.name, pair.fresh.path]
-                for suspect in self._suspects(check, names)
+                [pair.resumed.holder.name, pair.resumed.path, pair.fresh.holder.name, pair.fresh.path, how]
+                for suspect in suspects
                 for pair in suspect.pairs
                 if pair.resumed
             ]
-            for check in self.checks
+            for check, suspects in zip(self.checks, by_rank, strict=True)
         }
         run = self.runs.resume(transplants)
         return self._ranks_in(run), bool(failure_of(run))
 
-    def _ranks_in(self, run: Run) -> list[tuple[RankCheck, Followed]]:
+    def _ranks_in(self, run: Run) -> _Trials:
         ranks = followed_ranks(run.recording)
         return [
             (check, resumed_stretch(ranks[check.rank], check.fresh)) for check in self.checks if check.rank in ranks
         ]
 
-    def _narrow_down(self, names: list[str], effect: str) -> None:
-        if len(names) == 1 and effect != "failure":
-            for check in self.checks:
-                for suspect in self._suspects(check, names):
-                    if effect not in ("attribute", LENGTH):
-                        check.convicted.append(dataclasses.replace(suspect, kind=effect))
-                    # A script may well count only the steps that are left, but it would not load that count first.
-                    elif effect == "attribute" or check.evidence.restored_at(suspect.pairs[0]):
-                        check.convicted.append(suspect)
-        elif len(names) == 1 or self._left < 2:
-            self._untried += names
-        else:
-            first, second = names[: len(names) // 2], names[len(names) // 2 :]
-            if first_effect := self._effect(first):
-                self._narrow_down(first, first_effect)
-            # If the first half did nothing, the effect came from the second.
-            if second_effect := self._effect(second) if first_effect else effect:
-                self._narrow_down(second, second_effect)
+    def _narrow_down(self, names: list[str], effect: str, trial: Callable[[list[str]], str | None]) -> dict[str, str]:
+        """The effect of each name that has one, given that of all together."""
+        if len(names) == 1:
+            return {names[0]: effect}
+        if self._left < 2:
+            return dict.fromkeys(names, UNKNOWN)
+        first, second = names[: len(names) // 2], names[len(names) // 2 :]
+        first_effect = trial(first)
+        effects = self._narrow_down(first, first_effect, trial) if first_effect else {}
+        # If the first half did nothing, the effect came from the second.
+        second_effect = trial(second) if first_effect else effect
+        return effects | (self._narrow_down(second, second_effect, trial) if second_effect else {})
+
+    def _convict(self, effects: dict[str, str]) -> None:
+        for check in self.checks:
+            for suspect in self._suspects(check, list(effects)):
+                effect, pair = effects[suspect.name], suspect.pairs[0]
+                if effect == UNKNOWN:
+                    check.unsettled.append(Unsettled(suspect, is_untried=True))
+                elif effect == "attribute" or (effect == "data" and holds_contents(pair.fresh.value)):
+                    check.convicted.append(suspect)
+                elif effect != LENGTH:
+                    check.convicted.append(dataclasses.replace(suspect, kind=effect))
+                # A script may well count only the steps that are left, but it would not load that count first.
+                elif check.evidence.restored_at(pair):
+                    check.convicted.append(suspect)
+
+
+def _first_effect(trials: _Trials, has_failed: bool, bit_for_bit: bool) -> str | None:
+    effects = (effect_of(check.resumed, trial, bit_for_bit) for check, trial in trials)
+    effect = next(filter(None, effects), None)
+    return UNKNOWN if has_failed and effect in (None, LENGTH) else effect
+
+
+def _settle(check: RankCheck, doubt: Doubt, effect: str | None) -> None:
+    if any(item.name == doubt.name for item in check.convicted):
+        return
+    if doubt.is_lost(effect):
+        kind = "scheduler" if effect == "scheduler" else "buffers" if doubt.unlike.kind == "buffers" else "attribute"
+        check.convicted.append(dataclasses.replace(doubt.unlike, kind=kind))
+    elif not doubt.is_harmless(effect):
+        check.unsettled.append(Unsettled(doubt.unlike, None if effect == UNKNOWN else effect))

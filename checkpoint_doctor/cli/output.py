@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 
 _MAX_WIDTH = 100
+_NOT_CHECKED = 2
 
 
 @dataclass
@@ -44,7 +45,10 @@ class Output:
         for flag, path in self.files.items():
             if flag in ("--html", "--markdown"):
                 _write(flag, path, document())
-        return int(any(SEVERITY_ORDER[item.severity] >= SEVERITY_ORDER[self.fail_on] for item in result.findings))
+        worst = max((SEVERITY_ORDER[item.severity] for item in result.findings), default=0)
+        if worst < SEVERITY_ORDER["error"] and _could_not_check(result):
+            return _NOT_CHECKED
+        return int(worst >= SEVERITY_ORDER[self.fail_on])
 
     def _not_yet_printed(self, document: "Document") -> "Document":
         if self._begun is None:
@@ -52,6 +56,22 @@ class Output:
         verdict = "" if document.verdict == self._begun.verdict else document.verdict
         blocks = [block for block in document.blocks if block not in self._begun.blocks]
         return replace(document, verdict=verdict, blocks=blocks)
+
+
+def _could_not_check(result: "Result") -> bool:
+    """Whether the command has no answer to what it was asked. That must not pass in CI."""
+    from ..core.results import Comparison
+    from ..core.resume_check import ResumeCheck
+    from ..core.strategies import AS_WRITTEN
+
+    if isinstance(result, ResumeCheck):
+        return result.exact is None
+    if isinstance(result, Comparison):
+        fresh, *others = result.trials
+        resumes = [trial for trial in others if trial.strategy == AS_WRITTEN] or others
+        if fresh.status != "ok" or all(trial.status != "ok" for trial in resumes):
+            return True
+    return any(item.code in ("not-comparable", "nothing-recorded") for item in result.findings)
 
 
 def terminal_width() -> int:

@@ -13,6 +13,8 @@ MODULE, OPTIMIZER, SCHEDULER, SCALER, GENERATOR = "module", "optimizer", "schedu
 DATA, OBJECT, VARIABLE = "data", "object", "variable"
 # A key within an optimizer's or a scheduler's saved state begins with that role and this mark.
 OWNER_MARK = "|"
+# What a trial puts in place of a value: the fresh run's, or one that is far from both runs'.
+FRESH_VALUE, FAR_VALUE = "fresh", "far"
 
 
 @dataclass(kw_only=True)
@@ -40,6 +42,8 @@ class Value:
     known_as: str | None = field(default=None, metadata=OPTIONAL)
     # Of a dict from names to numbers, such as a vocabulary: a checksum of its first items.
     numbering: int | None = field(default=None, metadata=OPTIONAL)
+    # Whether it is a time that the script read from a clock.
+    is_clock: bool | None = field(default=None, metadata=OPTIONAL)
     # Whether it is so large that the digest covers only its beginning.
     is_partial: bool | None = field(default=None, metadata=OPTIONAL)
     # Whether it may be mere bookkeeping, so that only its effect can show that it is training state.

@@ -23,7 +23,7 @@ SAVED_NARROW, LOADED_NARROW, LOADED_WRONGLY = (
     "loaded-wrongly",
 )
 OVERWRITTEN, CHANGED_AFTER_SAVE, CONVERTED = "overwritten", "changed-after-save", "converted"
-MADE_DIFFERENTLY, HASH_ORDER = "made-differently", "hash-order"
+MADE_DIFFERENTLY, HASH_ORDER, SHARED_BY_RANKS = "made-differently", "hash-order", "shared-by-ranks"
 # Any file may hold these by chance.
 _COMMON_DIGESTS = frozenset({"0", "1", "-1", "True", "False", "None", "[]", "#0", "no data"})
 # bfloat16 keeps 8 bits.
@@ -97,7 +97,13 @@ class Evidence:
         return self.fresh.at_save.get(pair.key, pair.fresh).value
 
     def was_saved(self, pair: Pair) -> bool:
-        return self._is_saved(self._at_save(pair), pair.fresh)
+        """A count is often saved as that of the next step."""
+        values = [self._at_save(pair), *([pair.fresh.value] if pair.fresh.value.digest.isdecimal() else [])]
+        return any(self._is_saved(value, pair.fresh) for value in values)
+
+    def states_of(self, key: Key) -> set[str]:
+        """The digests that the resumed run gave a value, from its first load until its first step."""
+        return {change.value.digest for change in self._history.get(key, [])[1:] if change.value}
 
     def _is_saved(self, value: Value, entry: Entry) -> bool:
         places = [key.rpartition(OWNER_MARK) for save in self.saves for key in save.contents.get(value.digest, ())]
@@ -107,7 +113,7 @@ class Evidence:
         # Adam's count of steps is not the script's own.
         keys = [key.lower().strip("_") for owner, _, key in places if owner in ("", entry.holder.role)]
         word = entry.last_word.lower().strip("_")
-        return any((word in key or key in word) if key else is_rare for key in keys)
+        return any(_are_alike(word, key) if key else is_rare for key in keys)
 
     def cause_of(self, unlike: Unlike) -> Cause:
         """The one that most of its values have. Tensors are surer evidence than numbers."""
@@ -167,7 +173,7 @@ class Evidence:
             return Cause(MADE_DIFFERENTLY, pair, changed_at or Place())
         if was_saved and (elsewhere := self._loaded_elsewhere(pair)):
             return elsewhere
-        if was_saved:
+        if self.was_saved(pair):
             return Cause(NEVER_LOADED, pair, self.load_place)
         if changed_at and pair.fresh.value.kind == "optimizer-settings":
             return Cause(LOADED_WRONGLY, pair, changed_at)
@@ -254,6 +260,12 @@ class Evidence:
                 if change.value:
                     found.setdefault(change.value.digest, []).append((key, change))
         return found
+
+
+def _are_alike(name: str, key: str) -> bool:
+    """A letter or two are in any word."""
+    shorter, longer = sorted((name, key), key=len)
+    return shorter in (longer if len(shorter) > 2 else [longer, *longer.split("_")])
 
 
 def _samples(a: Value, b: Value | None) -> list[tuple[float, float]]:

@@ -40,4 +40,4 @@ def fits_better(at_copy: list[RankCheck], at_write: list[RankCheck]) -> bool:
 
 def _faults(checks: list[RankCheck]) -> int:
     other_batches = sum(item.in_batch and item.step == 1 for check in checks for item in check.differences)
-    return other_batches + sum(item.lost.kind != "data" for check in checks for item in losses_of(check))
+    return other_batches + sum(item.lost.kind != "data" for check in checks for item in losses_of(check, checks))

@@ -6,6 +6,7 @@ from ...recording import exactness as events
 from . import causes
 from .data_order import lost_data
 from .hash_order import lost_to_order
+from .naming import Key
 from .ranks import WHOLE_KINDS, RankCheck
 from .state import (
     OTHER_OPTIMIZER,
@@ -17,11 +18,11 @@ from .state import (
     is_schedule,
     structure_changes,
 )
-from .suspects import passed_to_the_model, was_carried
-from .wording import Explained, explain, explain_generator
+from .suspects import is_filled_slowly, passed_to_the_model, was_carried
+from .wording import Explained, explain, explain_generator, explain_shared
 
 
-def losses_of(check: RankCheck) -> list[Explained]:
+def losses_of(check: RankCheck, all_ranks: list[RankCheck]) -> list[Explained]:
     evidence = check.evidence
     if not check.resumed.first:
         # It failed before its first pass, so most state has had no chance to be restored.
@@ -36,13 +37,27 @@ def losses_of(check: RankCheck) -> list[Explained]:
         lost = first_causes
     found = _mode_alone([explain(item, evidence) for item in lost]) + _lost_gradients(check)
     lost_kinds = {item.lost.kind for item in found}
-    found += [explain_generator(item, evidence) for item in check.generators]
+    for item in check.generators:
+        twin = next((other.rank for other in all_ranks if _draws_as(other, check, item.pairs[0].key)), None)
+        found.append(explain_generator(item, evidence) if twin is None else explain_shared(item, evidence, twin))
     return lost_to_order(check) + found + lost_data(check, lost_kinds)
+
+
+def _draws_as(other: RankCheck, check: RankCheck, key: Key) -> bool:
+    """Whether the resume gave this rank the generator of another, where the fresh run has one for each."""
+    ours, theirs = check.fresh.first, other.fresh.first
+    if key not in theirs or key not in other.resumed.first or not differs_in(key, ours, theirs):
+        return False
+    saved, own = other.fresh.at_save.get(key), check.fresh.at_save.get(key)
+    is_theirs = saved and not (own and own.value.digest == saved.value.digest)
+    if saved and is_theirs and saved.value.digest in check.evidence.states_of(key):
+        return True
+    return not differs_in(key, check.resumed.first, other.resumed.first)
 
 
 def _loose_state(check: RankCheck) -> list[Unlike]:
     convicted = [item for item in check.convicted if item.kind not in WHOLE_KINDS]
-    carried = [item for item in convicted if was_carried(item, check.fresh)]
+    carried = [item for item in convicted if was_carried(item, check.fresh) or is_filled_slowly(item, check.fresh)]
     if carried or check.subtraction.lost:
         # The step has worked the other variables out from what was lost.
         convicted = [

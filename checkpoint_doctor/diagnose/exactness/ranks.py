@@ -17,11 +17,20 @@ from .state import (
     subtract,
 )
 from .steps import Difference, compare_steps, first_real
-from .suspects import is_counting, was_carried, worth_a_trial
+from .suspects import was_carried, worth_a_trial
 
 # With only these, the state is whole, though the run is not the same.
 WHOLE_KINDS = ("rng", "data")
 _NAMED_ROLES = (events.MODULE, events.OPTIMIZER, events.SCHEDULER, events.SCALER, events.GENERATOR, events.DATA)
+
+
+@dataclass
+class Unsettled:
+    unlike: Unlike
+    # What a value far from both runs' changed, if a trial showed anything.
+    effect: str | None = None
+    # Whether it is one of the many that differ where the runs diverge, which the trials did not get to.
+    is_untried: bool = False
 
 
 @dataclass
@@ -32,6 +41,8 @@ class RankCheck:
     saves: list[Save]
     # The suspects that trials have shown to matter, each with the kind of its effect.
     convicted: list[Unlike] = field(default_factory=list)
+    # The values that differ, and that were neither convicted nor shown harmless.
+    unsettled: list[Unsettled] = field(default_factory=list)
     # True once a trial has shown that the generators which differ change nothing.
     generators_are_idle: bool = False
     # Where the hash seed matters: the resumed run with another seed. `resumed` then had the fresh run's.
@@ -74,18 +85,16 @@ class RankCheck:
         return worth_a_trial(self.subtraction.suspects, self.fresh, self.differences, bool(self.generators))
 
     @property
-    def lasting(self) -> list[Unlike]:
-        """The suspects that still differ after the last step, in the user's own objects and variables."""
+    def last_states(self) -> tuple[State, State]:
+        """Of both runs, after the last step that they share."""
         last = max(self.fresh.after.keys() & self.resumed.after.keys(), default=0)
-        fresh, resumed = self.fresh.after.get(last, {}), self.resumed.after.get(last, {})
-        suspects = (item for item in self.subtraction.suspects if item.pairs[0].fresh.holder.is_users)
-        return [item for item in suspects if differs_in(item.pairs[0].key, fresh, resumed)]
+        return self.fresh.after.get(last, {}), self.resumed.after.get(last, {})
 
     @property
-    def has_idle_counter(self) -> bool:
-        """Whether a count of steps was lost with no effect so far. It may act only on every tenth step, say."""
-        counts = (self.fresh.digests_of(item.pairs[0].key) for item in self.lasting)
-        return any(is_counting(digests) and digests[0] != digests[-1] for digests in counts)
+    def lasting(self) -> list[Unlike]:
+        """The suspects that still differ after the last step, in the user's own objects and variables."""
+        suspects = (item for item in self.subtraction.suspects if item.pairs[0].fresh.holder.is_users)
+        return [item for item in suspects if differs_in(item.pairs[0].key, *self.last_states)]
 
 
 def pair_ranks(fresh: Recording, resumed: Recording) -> list[RankCheck]:

@@ -87,8 +87,10 @@ class Subtraction:
     positions: list[Unlike]
     # Those that differ and that the fresh run draws from.
     generators: list[Unlike]
-    # The names of modules that differ, but that neither run nor change.
-    unused: list[str]
+    # The other generators that differ.
+    idle_generators: list[Unlike]
+    # Modules that differ, but that neither run nor change.
+    unused: list[Unlike]
 
 
 def differs(a: Value, b: Value) -> bool:
@@ -110,7 +112,6 @@ class _Subtractor:
         self.in_use = {key[0] for key, entry in (fresh.at_update or fresh.first).items() if _is_in_use(entry)}
         self.rates_differ = any(a.rates != b.rates for a, b in zip(fresh.updates, resumed.updates, strict=False))
         self.groups: dict[tuple[str, ...], Unlike] = {}
-        self.unused: dict[str, None] = {}
 
     def subtract(self) -> Subtraction:
         for key, entry in self.fresh.first.items():
@@ -124,8 +125,8 @@ class _Subtractor:
         lost = structure_changes(*(at_update if self.has_updates else (self.fresh.first, self.resumed.first)))
         lost = [item for item in lost if item.holder in self.in_use] + _idle_schedulers(*self.last)
         lost = _without_consequences(lost + self._of("lost"))
-        suspects, constants, positions, generators = map(self._of, ("suspect", "constant", "position", "generator"))
-        return Subtraction(lost, suspects, constants, positions, generators, list(self.unused))
+        others = ("suspect", "constant", "position", "generator", "idle generator", "unused")
+        return Subtraction(lost, *map(self._of, others))
 
     def _of(self, verdict: str) -> list[Unlike]:
         found = [group for name, group in self.groups.items() if name[0] == verdict]
@@ -161,8 +162,8 @@ class _Subtractor:
         key, entry = pair.key, pair.fresh
         if entry.value.kind == "rng":
             was_drawn_from = self.fresh.changes_in_stretch(key) or differs_in(key, self.fresh.at_save, self.fresh.first)
-            if was_drawn_from and pair.resumed:
-                self._add("generator", "rng", pair)
+            if pair.resumed:
+                self._add("generator" if was_drawn_from else "idle generator", "rng", pair)
         elif entry.value.incidental:
             self._incidental(pair)
         elif entry.value.kind == "structure" or not self._lasts_to_update(key):
@@ -171,7 +172,7 @@ class _Subtractor:
             if self.fresh.changes_in_stretch(key):
                 self._add("lost", entry.value.kind, pair)
         elif entry.holder.role == events.MODULE and not (key[0] in self.in_use or self.fresh.changes_in_training(key)):
-            self.unused[entry.holder.name] = None
+            self._add("unused", "weights", pair)
         else:
             self._add("lost", entry.value.kind, pair)
 

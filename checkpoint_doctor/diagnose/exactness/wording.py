@@ -13,6 +13,7 @@ from .state import Pair, Unlike
 
 _HAS_STATE_DICT = (MODULE, OPTIMIZER, SCHEDULER, SCALER)
 _NAMED_OTHERS = 3
+_PICKLES = (".pkl", ".pickle", ".zip")
 _STRUCTURE = {
     state.DETACHED: (
         "No optimizer steps {name} in the resumed run",
@@ -83,7 +84,7 @@ def _at(place: Place | None) -> str:
     return f" at {place.location}" if place and place.location else ""
 
 
-def _contrast(unlike: Unlike, pair: Pair) -> str:
+def contrast(unlike: Unlike, pair: Pair) -> str:
     others = [f"`{other.fresh.name}`" for other in unlike.pairs if other is not pair]
     more = f" The same goes for {listing(others)}." if others else ""
     if len(others) > _NAMED_OTHERS:
@@ -99,7 +100,7 @@ def describe_difference(unlike: Unlike) -> str:
     pair = unlike.pairs[0]
     if unlike.change:
         return _STRUCTURE[unlike.change][0].format(name=f"`{pair.fresh.name}`") + "."
-    return _contrast(unlike, pair)
+    return contrast(unlike, pair)
 
 
 def _structure_text(value: Value | None, change: str) -> str:
@@ -154,6 +155,12 @@ def _had_nothing_to_fill(unlike: Unlike, evidence: Evidence) -> bool:
     return is_distributed and unlike.kind == "optimizer-state" and not any(pair.resumed for pair in unlike.pairs)
 
 
+def _may_be_pickled(unlike: Unlike, evidence: Evidence) -> bool:
+    """Of what plain pickle writes, only tensors are seen."""
+    files = (file for save in evidence.saves for file in save.files)
+    return unlike.pairs[0].fresh.value.incidental is True and any(file.endswith(_PICKLES) for file in files)
+
+
 def _cause_and_fix(unlike: Unlike, cause: Cause, evidence: Evidence) -> tuple[str, str]:
     name, where = f"`{unlike.name}`", _at(cause.place)
     if cause.name in (causes.NEVER_SAVED, causes.NEVER_LOADED) and evidence.is_partly_restored(unlike):
@@ -165,6 +172,11 @@ def _cause_and_fix(unlike: Unlike, cause: Cause, evidence: Evidence) -> tuple[st
             return (
                 f"{name} was not restored: no checkpoint holds the mode.",
                 "Call train() or eval() as the fresh run does.",
+            )
+        case causes.NEVER_SAVED if _may_be_pickled(unlike, evidence):
+            return (
+                f"{name} was not restored. It was not found in the save{where}, though a pickle there may hold it.",
+                f"Save {what} if it is not there, and {restore} when resuming.",
             )
         case causes.NEVER_SAVED:
             return (
@@ -266,7 +278,7 @@ def explain(unlike: Unlike, evidence: Evidence) -> Explained:
     if cause.name == state.DETACHED:
         return _explain_new_tensor(cause)
     sentence, fix = _cause_and_fix(unlike, cause, evidence)
-    message = f"{sentence}{passed_on} {_contrast(unlike, pair)}"
+    message = f"{sentence}{passed_on} {contrast(unlike, pair)}"
     findings = [finding("state-lost", message, fix, None, location, unlike.name)]
     if cause.name == causes.SAVED_NARROW and causes.underflows(pair):
         message = f"Values of `{pair.fresh.name}` were too small for {cause.detail}, and the file holds zeros for them."
@@ -308,3 +320,15 @@ def explain_generator(unlike: Unlike, evidence: Evidence) -> Explained:
         )
     lost = Lost(unlike.name, "rng", place.location, *shown(pair), cause)
     return Explained(lost, [finding("runs-diverge", message, fix, None, place.location, unlike.name)])
+
+
+def explain_shared(unlike: Unlike, evidence: Evidence, twin: int) -> Explained:
+    pair = unlike.pairs[0]
+    place = evidence.set_to_other_saved_value(pair) or evidence.load_place
+    message = (
+        f"After the resume, the generator `{unlike.name}` is in the state of rank {twin}'s, so the ranks draw the same "
+        "random numbers. In the fresh run, each rank has its own."
+    )
+    fix = "Save the generator's state on each rank, and give each its own back. save_checkpoint and safe_resume do so."
+    lost = Lost(unlike.name, "rng", place.location, *shown(pair), causes.SHARED_BY_RANKS)
+    return Explained(lost, [finding("state-lost", message, fix, None, place.location, unlike.name)])

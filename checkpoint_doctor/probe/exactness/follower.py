@@ -156,7 +156,7 @@ class Follower(Observer):
         if self.check and not gap.files:
             return None
         self._saves += 1
-        gap.add_json_files(self._describer())
+        gap.add_side_files(self._describer())
         wanted = self.check.wanted_paths if self.check else []
         if wanted and not any(f"{file}/".startswith(f"{path}/") for file in gap.files for path in wanted):
             if self._saves > _MOST_OTHER_SAVES:
@@ -316,6 +316,8 @@ class Follower(Observer):
                 stretch.copies = transplants.copy_values(stock)
             elif self.check and (places := self.check.transplants.get(str(rank))):
                 transplants.transplant(stock, places, self.check.folder, rank)
+                # It shows which values could be replaced.
+                self._take_inventory(events.FORWARD)
 
     def _continue_stretch(self, stretch: OpenStretch) -> None:
         if stretch.updates and not self.passes.begun:

@@ -2,11 +2,13 @@
 
 import concurrent.futures
 import contextlib
+import importlib
 import json
 import math
 import os
 import threading
 import time
+import zipfile
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,7 +19,7 @@ from ...recording.events import Place
 from ...recording.exactness import OPTIMIZER, OWNER_MARK, SCHEDULER, Holder
 from ..sandbox import accesses
 from .roles import attributes_of
-from .values import Describer, is_tensor
+from .values import MOST_LOOSE_BYTES, Describer, is_numpy, is_tensor
 
 _MOST_VALUES, _MOST_KEYS, _MAX_DEPTH = 200_000, 8, 12
 _MOST_JSON_BYTES = 2**20
@@ -97,11 +99,17 @@ class Gap:
                 if os.path.getsize(path) >= self.nbytes / 2 and not _is_text(path):
                     self.files.setdefault(path)
 
-    def add_json_files(self, describer: Describer) -> None:
-        """Scripts often keep their counters in one, beside the weights."""
-        for path in [path for path in self.files if path.endswith(".json")]:
-            with contextlib.suppress(OSError, ValueError), open(path) as file:
-                self.add(json.loads(file.read(_MOST_JSON_BYTES)), describer)
+    def add_side_files(self, describer: Describer) -> None:
+        """Scripts often keep their counters in JSON and their arrays in NumPy's files, beside the weights."""
+        for path in list(self.files):
+            with contextlib.suppress(OSError, ValueError, EOFError, zipfile.BadZipFile):
+                if path.endswith(".json"):
+                    with open(path) as file:
+                        self.add(json.loads(file.read(_MOST_JSON_BYTES)), describer)
+                elif path.endswith((".npy", ".npz")) and os.path.getsize(path) <= MOST_LOOSE_BYTES:
+                    with open(path, "rb") as binary:
+                        loaded = importlib.import_module("numpy").load(binary, allow_pickle=False)
+                        self.add(loaded if is_numpy(loaded) else dict(loaded), describer)
 
     @property
     def holds_weights(self) -> bool:

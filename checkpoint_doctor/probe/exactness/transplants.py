@@ -11,9 +11,10 @@ from typing import Any
 
 import torch
 
-from ...live.places import frames
-from ...recording.exactness import GENERATOR
+from ...live.places import frames, is_users
+from ...recording.exactness import FAR_VALUE, GENERATOR
 from ..holders.reach import Slot
+from .distortions import distorted, distorted_count
 from .inventory import Reference, Stock
 from .roles import role_of, set_whole_state, whole_state
 from .values import is_tensor
@@ -93,12 +94,48 @@ def transplant(stock: Stock, places: list[list[str]], folder: str, rank: int) ->
     # The probe wrote this file itself, in a private folder.
     with open(_file_of(folder, rank), "rb") as file:
         copies = pickle.load(file)
-    for holder, path, fresh_holder, fresh_path in places:
-        reference = stock.references.get((holder, path))
-        if reference and (fresh_holder, fresh_path) in copies:
+    counts = []
+    for holder, path, fresh_holder, fresh_path, how in places:
+        if reference := stock.references.get((holder, path)):
+            own = reference.value
+            fresh = copies.get((fresh_holder, fresh_path), own)
+            new = distorted(own, fresh) if how == FAR_VALUE else fresh
             # A tuple's item or a read-only attribute stays as it is.
             with contextlib.suppress(TypeError, AttributeError):
-                _replace(reference, copies[fresh_holder, fresh_path])
+                if new is not own:
+                    _replace(reference, new)
+                if how == FAR_VALUE and type(own) is type(fresh) is int:
+                    counts.append((reference, fresh - own))
+    if counts:
+        _keep_distorted(counts)
+
+
+def _keep_distorted(counts: list[tuple[Reference, int]]) -> None:
+    """A `for` loop sets its variable anew, so each count is distorted again before each line of the user's."""
+
+    def trace(frame: types.FrameType, event: str, _: object) -> Any:
+        for reference, gap in counts:
+            table, key = _table_of(reference, frame)
+            if type(table.get(key)) is int:
+                table[key] = distorted_count(table[key], gap)
+        return trace
+
+    sys.settrace(lambda frame, *_: trace if is_users(frame.f_code.co_filename) else None)
+    for frame in frames():
+        if is_users(frame.f_code.co_filename):
+            frame.f_trace = trace
+
+
+def _table_of(reference: Reference, frame: types.FrameType) -> tuple[Any, Any]:
+    """What a trace function writes to f_locals reaches the frame."""
+    owner = reference.owner
+    if not isinstance(owner, Slot):
+        is_plain = hasattr(owner, "__dict__") and not isinstance(owner, type)
+        return owner if isinstance(owner, dict) else vars(owner) if is_plain else {}, reference.key
+    if owner.function:
+        return frame.f_locals if frame.f_code.co_name == owner.function else {}, owner.key
+    module, _, name = str(owner.key).rpartition(".")
+    return vars(sys.modules[module or "__main__"]), name
 
 
 def _replace(reference: Reference, new: Any) -> None:
@@ -109,6 +146,9 @@ def _replace(reference: Reference, new: Any) -> None:
         old.data = new
     elif type(old) is type(new) and isinstance(old, list):
         old[:] = new
+    elif isinstance(old, dict) and isinstance(new, dict):
+        old.clear()
+        old.update(new)
     elif isinstance(owner, Slot):
         _set_variable(owner, new)
     elif isinstance(owner, types.CellType):

@@ -4,6 +4,7 @@ import dataclasses
 import enum
 import itertools
 import sys
+import time
 from collections import deque
 from collections.abc import Iterable
 from typing import Any
@@ -26,7 +27,9 @@ _LONGEST_TEXT = 200
 # Of a longer list, which is probably a data set, only this many items are read.
 _MOST_ITEMS = 10_000
 # The same for an array, or a tensor that is no module's or optimizer's.
-_MOST_LOOSE_BYTES, _FIRST_ELEMENTS = 2**30, 2**22
+MOST_LOOSE_BYTES, _FIRST_ELEMENTS = 2**30, 2**22
+# A script may have read the clock a while before it imported torch.
+_STARTED = time.monotonic() - 60
 
 
 def is_tensor(value: object) -> bool:
@@ -47,6 +50,12 @@ def _number_text(number: float) -> str:
     if isinstance(number, float) and number.is_integer() and abs(number) < 2**53:
         return str(int(number))
     return repr(number)
+
+
+def _is_clock_reading(number: float) -> bool:
+    age = time.monotonic() - _STARTED
+    clocks = (time.time, time.monotonic, time.perf_counter)
+    return not number.is_integer() and any(0 <= clock() - number <= age < number for clock in clocks)
 
 
 def _base_of(sequence: Any) -> Any:
@@ -119,9 +128,11 @@ class Describer:
         return described
 
     def describe_loose(self, value: Any, kind: str) -> Value | None:
-        """For what may be a whole data set."""
+        """For what may be anything from a timer to a whole data set."""
+        if type(value) is float and _is_clock_reading(value):
+            return Value(kind=kind, digest=repr(value), is_clock=True)
         is_dense = type(value) is torch.Tensor and value.layout == torch.strided and not value.is_nested
-        if not is_dense or value.nbytes <= _MOST_LOOSE_BYTES:
+        if not is_dense or value.nbytes <= MOST_LOOSE_BYTES:
             return self.describe(value, kind)
         first = value
         while first.numel() > _FIRST_ELEMENTS:
@@ -134,7 +145,7 @@ class Describer:
         if array.dtype.hasobject:
             return self._flat_sequence(array.flat[: _MOST_ITEMS + 1].tolist(), kind)
         # A file that is mapped for reading is the data set.
-        is_partial = array.nbytes > _MOST_LOOSE_BYTES or (type(array).__name__ == "memmap" and array.mode == "r")
+        is_partial = array.nbytes > MOST_LOOSE_BYTES or (type(array).__name__ == "memmap" and array.mode == "r")
         elements = array.flat[:_FIRST_ELEMENTS] if is_partial else array
         described = self._tensor(_as_tensor(elements))
         described.is_partial = (is_partial and array.size > _FIRST_ELEMENTS) or None

@@ -1,6 +1,7 @@
 """check-resume calls a whole resume exact, and names each omission alone."""
 
 import random
+import subprocess
 
 import pytest
 from support import SCRIPTS, codes, line_of
@@ -109,6 +110,8 @@ def test_diff_shares_the_comparison(python):
         watch([*python, str(LOOP), *options], steps=6, fingerprint=True, output=name)
         return name
 
+    # What a watched run of a few steps writes is not kept.
+    subprocess.run([*python, str(LOOP)], check=True)
     fresh = record("fresh.jsonl")
     whole = diff(fresh, record("whole.jsonl", "--resume", "last.pt"))
     assert (whole.step_offset, whole.first_divergent_step) == (4, None)
