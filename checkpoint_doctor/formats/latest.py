@@ -151,8 +151,6 @@ def _choose(folder: StoredFolder, verify: bool) -> tuple[str | None, list[str]]:
             return _not_passed_over(item)
     if chosen:
         return chosen.path, messages + _warnings(chosen, newest_first)
-    if all(_NON_FINITE_NAME.fullmatch(item.name) for item in newest_first) and not messages:
-        return None, [f"Passing over {item.fault}" for item in newest_first]
     if faults := messages + [str(item.fault) for item in newest_first]:
         raise DamagedError(
             f"{folder.path} has checkpoints, but none can be used. To start the run again, move them away. "

@@ -211,8 +211,8 @@ def test_latest_checkpoint_passes_over_a_non_finite_one(tmp_path):
     with pytest.warns(UserWarning, match="Passing over .*2-non-finite.pt.* NaN or Inf"):
         assert latest_checkpoint(tmp_path) == tmp_path / name(1)
     (tmp_path / name(1)).unlink()
-    with pytest.warns(UserWarning, match="Passing over .*2-non-finite.pt"):
-        assert latest_checkpoint(tmp_path) is None
+    with pytest.raises(CheckpointError, match=r"none can be used.*2-non-finite\.pt"):
+        latest_checkpoint(tmp_path)
 
 
 def test_a_mask_and_a_best_score_may_be_infinite(tmp_path):

@@ -43,6 +43,12 @@ def test_only_cut_checkpoints_are_an_error(run):
         latest_checkpoint(run)
 
 
+def test_only_a_non_finite_checkpoint_is_an_error(tmp_path):
+    save_checkpoint(tmp_path / "checkpoint-000000002-non-finite.pt", net())
+    with pytest.raises(DamagedError, match="NaN or Inf"):
+        latest_checkpoint(tmp_path)
+
+
 def test_a_checkpointers_first_save_that_was_killed_is_no_checkpoint(tmp_path):
     folder = shutil.copytree(SAMPLES / "sharded-v1", tmp_path / "checkpoint-000000001.pt")
     (folder / ".metadata").unlink()
