@@ -10,6 +10,7 @@ from ..core.collector import collector_paused
 from ..core.finding import finding
 from ..core.index import CompoundTensor, DenseTensor, Global, Index, KeyPath, Placeholder, SavedTensor, key_text
 from ..core.results import CheckpointDiff, CheckpointDifference, Conversion, Progress
+from ..core.secrets import HIDDEN, hide_secrets, hiding_secrets, is_secret
 from ..core.text import clip, counted, listing
 from ..formats.reader import read_whole_index
 from ..storage.paths import PathLike, shown
@@ -26,6 +27,7 @@ _SHOWN_CHARACTERS = 60
 _KINDS = {"only-a": "only in A", "only-b": "only in B", "shape": "in shape", "dtype": "in dtype", "values": "in value"}
 
 
+@hiding_secrets
 @collector_paused()
 def diff_checkpoints(
     a: PathLike, b: PathLike, *, only: str | Sequence[str] | None = None, progress: Progress | None = None
@@ -59,7 +61,7 @@ def diff_checkpoints(
     with explained(f"{indexes[0].path} and {indexes[1].path}", _NOT_COMPARED), Reader(*indexes) as reader:
         for name, largest in _compare_data(reader, pairs, progress).items():
             kind = "values" if ours[name].dtype == theirs[name].dtype else "dtype"
-            found[name] = CheckpointDifference(name, kind, largest, _text(ours[name]), _text(theirs[name]))
+            found[name] = CheckpointDifference(name, kind, largest, _text(name, ours[name]), _text(name, theirs[name]))
         corrupt = reader.corrupt()
     result.differences = [item for item in found.values() if item]
     result.identical, result.compared = not result.differences, len(found)
@@ -116,9 +118,9 @@ def _has_data(leaf: object) -> bool:
 def _compare(name: str, ours: dict[str, Any], theirs: dict[str, Any]) -> CheckpointDifference | None:
     """All but the data of tensors."""
     if name not in theirs:
-        return CheckpointDifference(name, "only-a", a=_text(ours[name]))
+        return CheckpointDifference(name, "only-a", a=_text(name, ours[name]))
     if name not in ours:
-        return CheckpointDifference(name, "only-b", b=_text(theirs[name]))
+        return CheckpointDifference(name, "only-b", b=_text(name, theirs[name]))
     a, b = ours[name], theirs[name]
     if isinstance(a, SavedTensor) and isinstance(b, SavedTensor):
         kind = "shape" if a.shape != b.shape else "dtype" if a.dtype != b.dtype else "values"
@@ -126,7 +128,7 @@ def _compare(name: str, ours: dict[str, Any], theirs: dict[str, Any]) -> Checkpo
     else:
         is_tensor = isinstance(a, SavedTensor) or isinstance(b, SavedTensor)
         kind, is_same = "dtype" if is_tensor else "values", not is_tensor and _spelled(a) == _spelled(b)
-    return None if is_same else CheckpointDifference(name, kind, _largest_gap(a, b), _text(a), _text(b))
+    return None if is_same else CheckpointDifference(name, kind, _largest_gap(a, b), _text(name, a), _text(name, b))
 
 
 def _spelled(value: object) -> str:
@@ -142,10 +144,12 @@ def _spelled(value: object) -> str:
     return key_text(value) if isinstance(value, Global | SavedTensor) else repr(value)
 
 
-def _text(leaf: object) -> str:
+def _text(name: str, leaf: object) -> str:
+    if isinstance(leaf, str) and is_secret(name, leaf):
+        return HIDDEN
     if isinstance(leaf, SavedTensor):
         return f"{'' if _has_data(leaf) else 'meta '}{leaf.dtype} {'x'.join(map(str, leaf.shape)) or 'scalar'}"
-    return clip(_spelled(leaf), _SHOWN_CHARACTERS)
+    return clip(hide_secrets(_spelled(leaf)), _SHOWN_CHARACTERS)
 
 
 def _largest_gap(a: Any, b: Any) -> float | None:

@@ -1,7 +1,9 @@
 import json
 
 import pytest
+import torch
 
+from checkpoint_doctor import diff_checkpoints
 from checkpoint_doctor.api.proposals import Proposal
 from checkpoint_doctor.api.recordings import report
 from checkpoint_doctor.core import secrets
@@ -89,3 +91,12 @@ def test_a_kept_recording_has_none_and_an_old_one_shows_none(tmp_path):
 def test_a_command_to_paste_says_where_one_was_left_out():
     code = Proposal(Run(), Run().command(["python", "a.py", "--token", "S3CRET"])).code
     assert code.splitlines() == ["ckpt-doctor run -- python a.py --token '***'", secrets.LEFT_OUT]
+
+
+def test_a_diff_of_checkpoints_shows_none(tmp_path):
+    for name in "ab":
+        arguments = {"hub_token": f"S3CRET{name}", "data": f"https://me:S3CRET{name}@host/{'long/' * 20}"}
+        torch.save({"model": {"w": torch.ones(1)}, "args": arguments}, tmp_path / f"{name}.pt")
+    result = diff_checkpoints(tmp_path / "a.pt", tmp_path / "b.pt")
+    assert len(result.differences) == 2
+    assert "S3CRET" not in json.dumps(result.to_dict())
