@@ -7,10 +7,11 @@ import errno
 import functools
 import hashlib
 import inspect
+import io
 import os
 import shutil
-import tempfile
-from typing import IO, Any
+from collections.abc import Callable
+from typing import Any
 from urllib.parse import quote, unquote
 
 from fsspec import AbstractFileSystem
@@ -59,6 +60,32 @@ def _stand_in(shown: Any, trial: "_TrialStore") -> None:
         if inspect.iscoroutinefunction(getattr(type(shown), f"_{name}", None)) and name != "open":
             methods[f"_{name}"] = functools.partial(asyncio.to_thread, method)
     vars(shown).update(methods, invalidate_cache=trial.real.invalidate_cache, _trial=trial)
+
+
+class _Upload(io.BufferedRandom):
+    """As in a store, the file appears only once it is closed, or committed."""
+
+    # As with fsspec's files, a caller may set it, so that nothing is committed.
+    closed = False
+
+    def __init__(self, place: str, on_commit: Callable[[], None], autocommit: bool) -> None:
+        self._place, self._on_commit, self._autocommit = place, on_commit, autocommit
+        self._partial = f"{place}.{os.urandom(4).hex()}"
+        super().__init__(io.FileIO(self._partial, "w+"))
+
+    def close(self) -> None:
+        was_open = not self.closed
+        super().close()
+        self.closed = True
+        if was_open and self._autocommit:
+            self.commit()
+
+    def commit(self) -> None:
+        os.replace(self._partial, self._place)
+        self._on_commit()
+
+    def discard(self) -> None:
+        os.unlink(self._partial)
 
 
 class _TrialStore(AbstractFileSystem):  # type: ignore[misc]
@@ -176,26 +203,12 @@ class _TrialStore(AbstractFileSystem):  # type: ignore[misc]
             raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), name)
         return self._upload(name, keeps_content=mode[0] in "ar" and self.exists(name), autocommit=autocommit)
 
-    def _upload(self, name: str, keeps_content: bool, autocommit: bool) -> IO[bytes]:
-        """As in a store, the file appears only once it is closed, or committed."""
+    def _upload(self, name: str, keeps_content: bool, autocommit: bool) -> "_Upload":
         os.makedirs(self._folder, exist_ok=True)
-        descriptor, partial = tempfile.mkstemp(dir=self._folder)
-        file = open(descriptor, "r+b")  # noqa: SIM115
+        file = _Upload(self._place(name), lambda: self._note(name, _FILE), autocommit)
         if keeps_content:
             with self._open(name) as old:
                 shutil.copyfileobj(old, file)
-
-        def commit() -> None:
-            os.replace(partial, self._place(name))
-            self._note(name, _FILE)
-
-        def close() -> None:
-            if not file.closed:
-                type(file).close(file)
-                if autocommit:
-                    commit()
-
-        vars(file).update(close=close, commit=commit, discard=lambda: os.unlink(partial), path=name)
         return file
 
     def pipe_file(self, path: object, value: bytes, mode: str = "overwrite", **options: object) -> None:

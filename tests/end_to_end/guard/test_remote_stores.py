@@ -96,6 +96,38 @@ def test_the_hub_may_be_read_and_not_written(host):
     assert len(run.refusals) == 3
 
 
+@hosts("view", ordinary=False)
+def test_a_save_to_azure_goes_to_scratch_and_its_own_client_is_refused(host):
+    pytest.importorskip("adlfs")
+
+    def empty_store(environ, start_response):
+        is_container = environ["PATH_INFO"] == "/account/box"
+        start_response("200 OK" if is_container else "404 Not Found", [("Content-Type", "application/xml")])
+        return [b"<EnumerationResults><Blobs/><NextMarker/></EnumerationResults>" * is_container]
+
+    server = Server(empty_store)
+    endpoint = f"{server.endpoint}/account"
+    connection = f"DefaultEndpointsProtocol=http;AccountName=account;AccountKey=a2V5;BlobEndpoint={endpoint}"
+    code = f"""
+        import contextlib, fsspec, pytest
+        from checkpoint_doctor.storage.atomic import replace_file
+        from checkpoint_doctor.storage.paths import location
+        fsspec.config.conf["abfs"] = {{"connection_string": "{connection}"}}
+        def interrupted(file):
+            file.write(b"cut")
+            raise KeyboardInterrupt
+        for write in (lambda file: file.write(b"whole"), interrupted):
+            with contextlib.suppress(KeyboardInterrupt):
+                replace_file(location("abfs://box/last.pt"), write)
+        fs = fsspec.filesystem("abfs")
+        assert fs.cat_file("box/last.pt") == b"whole"
+        with pytest.raises(PermissionError, match="ckpt-doctor"):
+            fsspec.asyn.sync(fs.loop, fs.service_client.get_blob_client("box", "last.pt").delete_blob)
+    """
+    host.passes(code, env={"NO_PROXY": "127.0.0.1"})
+    assert not changes(server)
+
+
 def test_check_resume_follows_a_save_to_a_store(tmp_path, s3):  # noqa: F811
     url = s3.put("last.pt", b"step 200")
     (tmp_path / "train.py").write_text(f"""if True:
