@@ -31,7 +31,7 @@ class ResumePlan:
     copied_after: int | None = None
     # For a resumed run: the files of the save.
     saved_files: list[str] = field(default_factory=list)
-    # By rank, the values to take over from the fresh run: holder and path here, then holder and path there.
+    # By rank, the values to put in: holder and path here, the same in the fresh run, and FRESH_VALUE or FAR_VALUE.
     transplants: dict[str, list[list[str]]] = field(default_factory=dict)
 
 

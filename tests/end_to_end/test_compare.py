@@ -165,7 +165,7 @@ def test_a_child_that_dies_or_hangs_is_a_failed_row(workload, tmp_path):
     for number, fault in enumerate(FAULTS):
         (folder / str(number)).write_text(fault)
     options = ["--device", "cpu", "--strategy", "saved-kept,saved-del,cpu-kept,cpu-del", "--timeout", "20"]
-    result = doctor_json("compare-resume", "--workload", workload, *options, env={"FAULTS": str(folder)})
+    result = doctor_json("compare-resume", "--workload", workload, *options, env={"FAULTS": str(folder)}, status=2)
     assert [trial["status"] for trial in result["trials"]] == ["ok", *["failed"] * len(FAULTS)]
     for trial, reason in zip(result["trials"][1:], FAULTS.values(), strict=True):
         assert reason in trial["reason"]

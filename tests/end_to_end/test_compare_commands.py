@@ -200,7 +200,7 @@ while True:
     try: step(rows)
     except RuntimeError: rows //= 2
 """
-    result = compare(tmp_path, RESUMING + body)
+    result = compare(tmp_path, RESUMING + body, status=2)
     assert "caught an out-of-memory error" in result["verdict"]
     assert "64x256 when fresh and 32x256 when resumed" in result["verdict"]
     assert "not-comparable" in codes(result, "warning")

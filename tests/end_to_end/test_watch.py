@@ -191,14 +191,14 @@ def test_a_fault_in_the_probe_warns_once_and_training_goes_on(tmp_path):
         "step()\nprint('finished')",
     )
     done = doctor("watch", "--", sys.executable, "train.py", cwd=tmp_path)
-    assert done.returncode == 0
+    assert done.returncode == 2
     assert done.stderr.count("the probe failed") == 1
     assert done.stdout[:8] == "finished"
     assert "No problem" not in done.stdout
 
 
 def test_a_command_that_never_trains_and_one_that_times_out():
-    assert codes(watch("-c", "print(1)", options=["--fail-on", "warning"], status=1)) == {"nothing-recorded"}
+    assert codes(watch("-c", "print(1)", status=2)) == {"nothing-recorded"}
     assert (
         "--timeout 0.5"
         in watch("-c", "import time; time.sleep(60)", options=["--timeout", "0.5"], status=124)["verdict"]
