@@ -15,8 +15,8 @@ from pathlib import Path
 
 from tabulate import tabulate
 
-from checkpoint_doctor import allocator
-from checkpoint_doctor.allocator.trace import ALLOC, FREE, SEGMENT_FREE, Event
+from checkpoint_doctor.analysis import allocator
+from checkpoint_doctor.analysis.allocator.trace import ALLOC, FREE, SEGMENT_FREE, Event
 
 MIB = 2**20
 GROWTHS = ("segment_alloc", "segment_map")

@@ -14,15 +14,15 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-from checkpoint_doctor.diagnose.compare.comparability import outcome
-from checkpoint_doctor.diagnose.processes import training_processes
-from checkpoint_doctor.diagnose.run.summary import summarise
+from checkpoint_doctor.analysis.comparability import outcome
+from checkpoint_doctor.analysis.processes import training_processes
+from checkpoint_doctor.analysis.run.summary import summarise
+from checkpoint_doctor.checkpoints.storage.paths import temporary_folder
 from checkpoint_doctor.launch.commands import Launcher, as_command
 from checkpoint_doctor.launch.guard.trials import Guard
-from checkpoint_doctor.recording.contents import Recording
 from checkpoint_doctor.recording.events import OutOfMemory
 from checkpoint_doctor.recording.plan import ProbePlan
-from checkpoint_doctor.storage.scratch import temporary_folder
+from checkpoint_doctor.recording.reader import Recording
 
 MIB = 2**20
 PLAN = ProbePlan(steps=3)

@@ -12,12 +12,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 from need_accuracy import MIB, train
 
-from checkpoint_doctor.diagnose.compare.comparability import loss_gap
-from checkpoint_doctor.diagnose.processes import training_processes
-from checkpoint_doctor.diagnose.run.summary import summarise
+from checkpoint_doctor.analysis.comparability import loss_gap
+from checkpoint_doctor.analysis.processes import training_processes
+from checkpoint_doctor.analysis.run.summary import summarise
+from checkpoint_doctor.checkpoints.storage.paths import temporary_folder
 from checkpoint_doctor.launch.commands import Launcher, as_command
 from checkpoint_doctor.launch.guard.trials import Guard
-from checkpoint_doctor.storage.scratch import temporary_folder
 
 PRECISION = 16 * MIB
 RUN = [sys.executable, "-m", "checkpoint_doctor", "run"]

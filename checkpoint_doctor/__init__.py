@@ -6,36 +6,35 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from .allocator.trace import ReplayError
-    from .api.check_resume import check_resume
-    from .api.compare import compare_resume
-    from .api.inspect import inspect_checkpoint
-    from .checkpointer.loop import Checkpointer
-    from .core.errors import (
+    from .analysis.allocator.trace import ReplayError
+    from .analysis.checkpoint.inspection import inspect_checkpoint
+    from .base.errors import (
         AmbiguousError,
         CheckpointError,
         DamagedError,
         InvalidJsonError,
         MismatchError,
         RunError,
+        StorageError,
         TooNewError,
         TruncatedError,
         UnreadableError,
         UsageError,
     )
-    from .core.finding import Finding
-    from .core.results import CheckpointDiff, Comparison, Conversion, Inspection, Repair, Trial
-    from .core.resume_check import Lost, ResumeCheck
-    from .core.workload import Workload
-    from .fixes.waiting.cure import SafeResumeHandle, enable_safe_resume
-    from .formats.latest import latest_checkpoint
-    from .mend.convert import convert_checkpoint
-    from .mend.diff import diff_checkpoints
-    from .mend.repair import repair_checkpoint
-    from .resume.restore import safe_resume
-    from .resume.result import Cast, Resumed
-    from .save.checkpoint import save_checkpoint
-    from .storage.errors import StorageError
+    from .base.findings import Finding
+    from .base.results import CheckpointDiff, Comparison, Conversion, Inspection, Lost, Repair, ResumeCheck, Trial
+    from .base.strategies import Workload
+    from .checkpoints.checkpointer.loop import Checkpointer
+    from .checkpoints.formats.latest import latest_checkpoint
+    from .checkpoints.resume.job import Cast, Resumed
+    from .checkpoints.resume.restore import safe_resume
+    from .checkpoints.save.checkpoint import save_checkpoint
+    from .commands.check_resume.check import check_resume
+    from .commands.compare_resume.compare import compare_resume
+    from .commands.convert.convert import convert_checkpoint
+    from .commands.diff.checkpoints import diff_checkpoints
+    from .commands.repair.repair import repair_checkpoint
+    from .fixes.cure.switch import SafeResumeHandle, enable_safe_resume
 
 __all__ = [
     "AmbiguousError",
@@ -77,42 +76,42 @@ __all__ = [
 ]
 
 _HOMES = {
-    "AmbiguousError": "core.errors",
-    "Cast": "resume.result",
-    "CheckpointDiff": "core.results",
-    "CheckpointError": "core.errors",
-    "Checkpointer": "checkpointer.loop",
-    "Comparison": "core.results",
-    "Conversion": "core.results",
-    "DamagedError": "core.errors",
-    "Finding": "core.finding",
-    "Inspection": "core.results",
-    "InvalidJsonError": "core.errors",
-    "Lost": "core.resume_check",
-    "MismatchError": "core.errors",
-    "Repair": "core.results",
-    "ReplayError": "allocator.trace",
-    "ResumeCheck": "core.resume_check",
-    "Resumed": "resume.result",
-    "RunError": "core.errors",
-    "SafeResumeHandle": "fixes.waiting.cure",
-    "StorageError": "storage.errors",
-    "TooNewError": "core.errors",
-    "Trial": "core.results",
-    "TruncatedError": "core.errors",
-    "UnreadableError": "core.errors",
-    "UsageError": "core.errors",
-    "Workload": "core.workload",
-    "check_resume": "api.check_resume",
-    "compare_resume": "api.compare",
-    "convert_checkpoint": "mend.convert",
-    "diff_checkpoints": "mend.diff",
-    "enable_safe_resume": "fixes.waiting.cure",
-    "inspect_checkpoint": "api.inspect",
-    "latest_checkpoint": "formats.latest",
-    "repair_checkpoint": "mend.repair",
-    "safe_resume": "resume.restore",
-    "save_checkpoint": "save.checkpoint",
+    "AmbiguousError": "base.errors",
+    "Cast": "checkpoints.resume.job",
+    "CheckpointDiff": "base.results",
+    "CheckpointError": "base.errors",
+    "Checkpointer": "checkpoints.checkpointer.loop",
+    "Comparison": "base.results",
+    "Conversion": "base.results",
+    "DamagedError": "base.errors",
+    "Finding": "base.findings",
+    "Inspection": "base.results",
+    "InvalidJsonError": "base.errors",
+    "Lost": "base.results",
+    "MismatchError": "base.errors",
+    "Repair": "base.results",
+    "ReplayError": "analysis.allocator.trace",
+    "ResumeCheck": "base.results",
+    "Resumed": "checkpoints.resume.job",
+    "RunError": "base.errors",
+    "SafeResumeHandle": "fixes.cure.switch",
+    "StorageError": "base.errors",
+    "TooNewError": "base.errors",
+    "Trial": "base.results",
+    "TruncatedError": "base.errors",
+    "UnreadableError": "base.errors",
+    "UsageError": "base.errors",
+    "Workload": "base.strategies",
+    "check_resume": "commands.check_resume.check",
+    "compare_resume": "commands.compare_resume.compare",
+    "convert_checkpoint": "commands.convert.convert",
+    "diff_checkpoints": "commands.diff.checkpoints",
+    "enable_safe_resume": "fixes.cure.switch",
+    "inspect_checkpoint": "analysis.checkpoint.inspection",
+    "latest_checkpoint": "checkpoints.formats.latest",
+    "repair_checkpoint": "commands.repair.repair",
+    "safe_resume": "checkpoints.resume.restore",
+    "save_checkpoint": "checkpoints.save.checkpoint",
 }
 
 

@@ -1,3 +1,3 @@
-from .cli.main import main
+from .commands.main import main
 
 main()

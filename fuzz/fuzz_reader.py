@@ -48,8 +48,8 @@ def place(data: bytes, folder: Path) -> Path:
 def check(data: bytes, folder: Path) -> bool:
     """Whether it was read."""
     from checkpoint_doctor import CheckpointError, inspect_checkpoint
-    from checkpoint_doctor.report.inspection import inspection_document
-    from checkpoint_doctor.report.terminal import render_text
+    from checkpoint_doctor.commands.inspect.report import inspection_document
+    from checkpoint_doctor.render.terminal import render_text
 
     with contextlib.suppress(CheckpointError):
         result = inspect_checkpoint(place(data, folder), verify=True)
@@ -129,7 +129,7 @@ def main() -> None:
     import atheris
 
     with atheris.instrument_imports(include=["checkpoint_doctor"]):
-        import checkpoint_doctor.api.inspect  # noqa: F401
+        import checkpoint_doctor.analysis.checkpoint.inspection  # noqa: F401
     with tempfile.TemporaryDirectory() as scratch:
         atheris.Setup(sys.argv, lambda data: check(data, Path(scratch)))
         atheris.Fuzz()

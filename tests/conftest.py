@@ -5,7 +5,7 @@ import torch
 from hypothesis import HealthCheck, settings
 from support import ROOT
 
-from checkpoint_doctor.stream import transfer
+from checkpoint_doctor.checkpoints.tensors import transfer
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

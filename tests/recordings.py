@@ -1,8 +1,8 @@
 """Builds small recordings, so that a diagnosis is tested without running anything."""
 
-from checkpoint_doctor.diagnose.run.verdict import diagnose_run
+from checkpoint_doctor.analysis.run.verdict import diagnose_run
 from checkpoint_doctor.recording import events
-from checkpoint_doctor.recording.contents import Process, Recording
+from checkpoint_doctor.recording.reader import Process, Recording
 
 MIB = 2**20
 PEAK = 100 * MIB

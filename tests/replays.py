@@ -19,7 +19,7 @@ import zlib
 from pathlib import Path
 from unittest import mock
 
-from checkpoint_doctor.cli.app import app
+from checkpoint_doctor.commands.app import app
 from checkpoint_doctor.launch.commands import Launcher
 from checkpoint_doctor.launch.guard.trials import Guard
 from checkpoint_doctor.launch.recorded import Run

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from checkpoint_doctor.fixes.waiting import journal, tensor
+from checkpoint_doctor.fixes.cure import journal, tensor
 
 ON_CUDA = pytest.param("cuda", marks=pytest.mark.cuda)
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from support import ROOT, SCRIPTS, doctor, python
 
-from checkpoint_doctor.diagnose.run.verdict import diagnose_run
+from checkpoint_doctor.analysis.run.verdict import diagnose_run
 from checkpoint_doctor.recording.events import Ending
 from checkpoint_doctor.recording.reader import read_recording
 

@@ -1,12 +1,14 @@
-"""Gives the loaded dict's GPU memory back to the driver before training starts."""
+"""The fixes that add a call of empty_cache() before training, or take it out of the loop."""
 
 import ast
 
+from ..recording.plan import ProbePlan
+from .edits.files import NoEdit, SourceFile, imported_name
+from .edits.rewrite import Change, Insert
+from .edits.route import route
+from .edits.script import Script
+from .fix import Fix
 from .release import Release
-from .source.files import NoEdit, SourceFile, imported_name
-from .source.rewrite import Change, Insert
-from .source.route import route
-from .source.script import Script
 from .trial.edited_source import Edit
 
 
@@ -26,3 +28,15 @@ class EmptyCache(Edit):
 def _imports_torch(file: SourceFile) -> bool:
     imports = [statement for statement in file.tree.body if isinstance(statement, ast.Import)]
     return any(imported_name(alias) == "torch" for statement in imports for alias in statement.names)
+
+
+class NoEmptyCache(Fix):
+    name = "no-empty-cache"
+    summary = "the empty_cache() calls removed"
+    advice = "Remove the call"
+    suggested_by = ("empty-cache-in-loop",)
+
+    def install(self, plan: ProbePlan) -> None:
+        import torch
+
+        torch.cuda.empty_cache = torch.cuda.memory.empty_cache = lambda: None

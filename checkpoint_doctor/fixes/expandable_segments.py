@@ -3,10 +3,10 @@
 import os
 from collections.abc import Mapping, MutableMapping
 
+from .edits.files import NoEdit
+from .edits.rewrite import Change
+from .edits.script import Script
 from .release import Release
-from .source.files import NoEdit
-from .source.rewrite import Change
-from .source.script import Script
 from .trial.edited_source import Edit
 
 # Where both are set, torch reads only the first.

@@ -7,8 +7,8 @@ from ..recording.events import Setting
 from ..recording.plan import ProbePlan
 
 if TYPE_CHECKING:
-    from .source.rewrite import Change
-    from .source.script import Script
+    from .edits.rewrite import Change
+    from .edits.script import Script
 
 
 class Fix:

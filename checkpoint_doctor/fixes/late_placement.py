@@ -2,9 +2,9 @@
 
 import ast
 
-from .source.rewrite import Change, Insert
-from .source.route import Position
-from .source.script import Script
+from .edits.rewrite import Change, Insert
+from .edits.route import Position
+from .edits.script import Script
 from .trial.edited_source import Edit
 
 

@@ -1,9 +1,9 @@
 """Lets go of the loaded dict, and of whatever else keeps its tensors, once nothing will read them again."""
 
-from .source.files import NoEdit
-from .source.last_use import release_after_last_use
-from .source.rewrite import Change
-from .source.script import Script, ScriptLoad
+from .edits.files import NoEdit
+from .edits.last_use import release_after_last_use
+from .edits.rewrite import Change
+from .edits.script import Script, ScriptLoad
 from .trial.edited_source import Edit
 
 # A holder of less than this share of what stays, such as a best score, is not worth a line.

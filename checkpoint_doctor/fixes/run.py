@@ -13,7 +13,7 @@ class Run(Fix):
     needs_cuda = False
 
     def install(self, plan: ProbePlan) -> None:
-        from .waiting.cure import enable_safe_resume
+        from .cure.switch import enable_safe_resume
 
         enable_safe_resume()
 

@@ -1,13 +1,11 @@
 """Every fix. A new one is a module of its own and a line here."""
 
 from .bucket_views import BucketViews
-from .empty_cache import EmptyCache
+from .empty_cache import EmptyCache, NoEmptyCache
 from .expandable_segments import ExpandableSegments
 from .fix import Fix
-from .for_loop_optimizer import ForLoopOptimizer
-from .fused_optimizer import FusedOptimizer
 from .late_placement import LatePlacement
-from .no_empty_cache import NoEmptyCache
+from .optimizer_kernels import ForLoopOptimizer, FusedOptimizer
 from .release import Release
 from .run import Run, RunExpandable
 from .to_cpu import ToCpu

@@ -2,9 +2,9 @@
 
 import ast
 
-from .source.files import NoEdit, last_name
-from .source.rewrite import Change, SetArgument
-from .source.script import Script, ScriptLoad
+from .edits.files import NoEdit, last_name
+from .edits.rewrite import Change, SetArgument
+from .edits.script import Script, ScriptLoad
 from .trial.edited_source import Edit
 
 # For each kind of load, its functions, each with the index and the keyword of the argument that is the device.

@@ -12,16 +12,15 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from ..core.errors import MismatchError, UnreadableError
-from ..core.index import Index
-from ..core.tree import as_mapping
-from ..formats.reader import read_whole_index
-from ..formats.sections.lookup import section_at
-from ..resume.job import Job
-from ..resume.loader import Loader
-from ..resume.models.step import ModelStep
-from ..resume.result import Resumed
-from ..storage.paths import url_scheme
+from ..base.errors import MismatchError, UnreadableError
+from ..checkpoints.formats.reader import read_whole_index
+from ..checkpoints.formats.sections.lookup import section_at
+from ..checkpoints.index import Index
+from ..checkpoints.resume.job import Job, Resumed
+from ..checkpoints.resume.loader import Loader
+from ..checkpoints.resume.models.step import ModelStep
+from ..checkpoints.storage.paths import url_scheme
+from ..checkpoints.tree import as_mapping
 from .on_behalf import pickled_object, resume_part
 
 # The same library under two names. A Trainer takes only the classes of its own package.

@@ -3,11 +3,11 @@
 import warnings
 from typing import Any
 
-from ..core.errors import ReplacedSettingWarning
-from ..core.index import CompoundTensor, Global, Placeholder
-from ..core.tree import walk
-from ..resume.restore import safe_resume
-from ..resume.result import Resumed
+from ..base.errors import ReplacedSettingWarning
+from ..checkpoints.index import CompoundTensor, Global, Placeholder
+from ..checkpoints.resume.job import Resumed
+from ..checkpoints.resume.restore import safe_resume
+from ..checkpoints.tree import walk
 
 # The framework restores whatever else is in the file, and has its own way of keeping ranks in step.
 _LEFT_TO_THE_FRAMEWORK = {"rng": False, "collective": False, "skip": ("scheduler", "ema", "scaler")}

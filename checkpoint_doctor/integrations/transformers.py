@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from ..core.errors import MismatchError
-from ..formats.reader import read_whole_index
-from ..resume.models.adapters import adapter_names, main_key, named_adapters
-from ..resume.models.keys import inside_wrappers
+from ..base.errors import MismatchError
+from ..checkpoints.formats.reader import read_whole_index
+from ..checkpoints.resume.models.adapters import adapter_names, main_key, named_adapters
+from ..checkpoints.resume.models.keys import inside_wrappers
 from .on_behalf import pickled_object, resume_part
 
 Trainer = TypeVar("Trainer")

@@ -12,7 +12,7 @@ from typing import IO
 
 import psutil
 
-from ..core.errors import UsageError
+from ..base.errors import UsageError
 from ..recording.events import Ending
 
 WHOLE_COMMAND = "Give the whole command, such as: python train.py"

@@ -13,9 +13,9 @@ from dataclasses import dataclass, field
 
 import psutil
 
-from ..core.errors import UsageError
-from ..core.results import RAN_PAST_TIMEOUT, REACHED_STEPS
-from ..core.secrets import hide_in_log
+from ..base.errors import UsageError
+from ..base.results import RAN_PAST_TIMEOUT, REACHED_STEPS
+from ..base.secrets import hide_in_log
 from ..fixes.table import FIXES
 from ..recording.events import Ending, OutOfMemory, Step
 from ..recording.plan import PLAN_VARIABLE, SNAPSHOT, STOPPED, TRAINING, ProbePlan

@@ -7,13 +7,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from .. import __version__
-from ..core.errors import UsageError
-from ..core.secrets import hide_in_command, hide_in_log
-from ..core.text import clip
-from ..recording.contents import Recording
+from ..base.errors import UsageError
+from ..base.secrets import hide_in_command, hide_in_log
+from ..base.text import clip
 from ..recording.events import Ending, Event, Header
 from ..recording.guard_plan import Refusal
-from ..recording.reader import read_recording
+from ..recording.reader import Recording, read_recording
 from ..recording.trials import JobError
 from ..recording.writer import RECORDING_VERSION, Writer
 

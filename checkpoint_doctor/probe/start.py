@@ -6,9 +6,9 @@ import os
 import random
 import sys
 
-from ..live.imports import after_import, watch_imports
-from ..live.places import rank_of_process
+from ..base.imports import after_import, watch_imports
 from ..recording.guard_plan import GUARD_VARIABLE, GuardPlan, Refusal
+from ..recording.places import rank_of_process
 from ..recording.plan import PLAN_VARIABLE, ProbePlan
 
 _GET_NO_NEW_PRIVILEGES = 39
@@ -26,7 +26,7 @@ def start(trial_folder: str | None) -> None:
     watch_imports()
     if guard:
         os.close(os.open(guard.guarded_path(os.getpid()), os.O_WRONLY | os.O_CREAT))
-        importlib.import_module(".sandbox.guard_hooks", __package__).install(guard, bool(plan and plan.check_resume))
+        importlib.import_module(".guard.install", __package__).install(guard, bool(plan and plan.check_resume))
     if plan and plan.overlay:
         _seed(plan)
     if plan:

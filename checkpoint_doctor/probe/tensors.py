@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
-from ..core.tree import walk
+from ..checkpoints.tree import walk
 from .torch_internals import dense_parts
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)

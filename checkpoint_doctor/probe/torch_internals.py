@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ..live.torch_internals import local_part
+from ..checkpoints.live.torch_internals import local_part
 
 # The allocator's statistics: nested dicts, with numbers at the bottom.
 Counters = dict[str, Any]

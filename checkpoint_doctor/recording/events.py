@@ -275,3 +275,25 @@ class Fault(Event, name="fault"):
 class Exit(Event, name="exit"):
     steps: int
     stopped: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class SourceLine:
+    # Absolute, with links resolved.
+    path: str
+    line: int
+    function: str
+
+
+@dataclass(kw_only=True)
+class CallStack(Event, name="call-stack"):
+    # "torch.load", "safetensors" or "backward".
+    call: str
+    # As the load's own event gives them.
+    location: str | None
+    via: str | None
+    path: str | None
+    # The user's lines, outermost first.
+    lines: list[SourceLine]
+    # The file of each module of the user's that is imported by then.
+    modules: dict[str, str]

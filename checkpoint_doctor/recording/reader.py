@@ -3,16 +3,56 @@
 import itertools
 import json
 from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import TypeVar, cast
 
 import msgspec
 
-from ..core.errors import TooNewError, UnreadableError
-from .contents import Process, Recording
-from .events import EVENT_TYPES, Census, Ending, Event, Header, Setup, Split, Step
+from ..base.errors import TooNewError, UnreadableError
+from .events import EVENT_TYPES, Census, Ending, Event, Header, ProcessStart, Setup, Split, Step
 from .writer import RECORDING_VERSION
 
+AnEvent = TypeVar("AnEvent", bound=Event)
 # A file whose first line is longer is no recording. Later lines grow with the model, and have no limit.
 _LONGEST_HEADER = 16 * 2**20
+
+
+@dataclass
+class Process:
+    events: dict[type[Event], list[Event]] = field(default_factory=dict)
+
+    def add(self, event: Event) -> None:
+        self.events.setdefault(type(event), []).append(event)
+
+    def all(self, kind: type[AnEvent]) -> list[AnEvent]:
+        return cast(list[AnEvent], self.events.get(kind, []))
+
+    def last(self, kind: type[AnEvent]) -> AnEvent | None:
+        events = self.all(kind)
+        return events[-1] if events else None
+
+    @property
+    def rank(self) -> int:
+        known = self.last(Setup) or self.last(ProcessStart)
+        return known.rank if known else 0
+
+    @property
+    def setup(self) -> Setup:
+        """Only for a process that took a step. The reader checks that such a process has one."""
+        return self.all(Setup)[-1]
+
+
+@dataclass
+class Recording:
+    path: str
+    header: Header
+    processes: list[Process]
+    # None where the launcher was killed too.
+    ending: Ending | None
+
+    def last(self, kind: type[AnEvent]) -> AnEvent | None:
+        """From the last process that has one."""
+        return next((process.last(kind) for process in reversed(self.processes) if process.all(kind)), None)
 
 
 def read_recording(path: str) -> Recording:

@@ -5,7 +5,7 @@ import functools
 import json
 import os
 
-from ..core.secrets import may_hold_secrets, without_secrets
+from ..base.secrets import may_hold_secrets, without_secrets
 from .events import Event
 
 # Version 2 has the events of version 1, with other digests.

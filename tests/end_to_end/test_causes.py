@@ -6,10 +6,10 @@ import pytest
 from support import LOOP_WEIGHTS, MIB, codes, finding, line_of, script
 from watching import run_watched
 
-from checkpoint_doctor.api.compare_commands import compare_commands
-from checkpoint_doctor.core.errors import RunError
-from checkpoint_doctor.diagnose.compare.judge import judge
-from checkpoint_doctor.diagnose.compare.two_runs import diagnose_pair
+from checkpoint_doctor.base.errors import RunError
+from checkpoint_doctor.commands.compare_resume.commands import compare_commands
+from checkpoint_doctor.commands.compare_resume.verdict import judge
+from checkpoint_doctor.commands.diff.recordings import diagnose_pair
 from checkpoint_doctor.launch.recorded import Run
 from checkpoint_doctor.recording.events import Ending
 from checkpoint_doctor.recording.reader import read_recording

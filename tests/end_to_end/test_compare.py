@@ -17,8 +17,8 @@ from hypothesis import strategies as st
 from support import MIB, ROOT, codes, doctor, doctor_json, plain_save, python, run, trained
 
 from checkpoint_doctor import UsageError, compare_resume, inspect_checkpoint
-from checkpoint_doctor.core.search import largest_that_holds
-from checkpoint_doctor.core.strategies import STRATEGIES
+from checkpoint_doctor.base.search import largest_that_holds
+from checkpoint_doctor.base.strategies import STRATEGIES
 
 WORKLOAD = """
 import os, sys, time, torch

@@ -7,8 +7,8 @@ import sys
 
 from support import FIXTURES, ROOT, python, run
 
-from checkpoint_doctor.core import results
-from checkpoint_doctor.core.finding import SEVERITIES
+from checkpoint_doctor.base import results
+from checkpoint_doctor.base.findings import SEVERITIES
 
 PAGES = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from checkpoint_doctor.api.command_runs import CommandRuns
+from checkpoint_doctor.commands.compare_resume.command_runs import CommandRuns
 from checkpoint_doctor.fixes.table import FIXES
 
 MAIN = """

@@ -21,10 +21,10 @@ def weights(tmp_path):
 def test_run_cures_a_script_that_imports_safetensors_first(tmp_path):
     body = """
 import sys, torch
-sys.modules["_ckpt_doctor_probe.fixes.waiting.tensor"].DEVICE_TYPES = ("cpu",)
+sys.modules["_ckpt_doctor_probe.fixes.cure.tensor"].DEVICE_TYPES = ("cpu",)
 with safe_open("a.safetensors", "pt") as file:
     loaded = [file.get_tensor("weight"), load_file("a.safetensors")["weight"]]
-print([sys.modules["_ckpt_doctor_probe.fixes.waiting.tensor"].is_waiting(tensor) for tensor in loaded])
+print([sys.modules["_ckpt_doctor_probe.fixes.cure.tensor"].is_waiting(tensor) for tensor in loaded])
 """
     (tmp_path / "train.py").write_text(FIRST_LINES + body)
     done = doctor("run", "--", sys.executable, "train.py", cwd=tmp_path, env={"XDG_CACHE_HOME": str(tmp_path)})

@@ -12,7 +12,7 @@ from markdown_it import MarkdownIt
 from support import ROOT, SAMPLES, doctor, doctor_json, plain_save, python, trained
 
 from checkpoint_doctor import CheckpointError
-from checkpoint_doctor.core.text import parse_size
+from checkpoint_doctor.base.text import parse_size
 
 HOSTILE = "<img src=x onerror=a()>[red]*b*[l](u)|`c`\x1b[2J\u202e\n# $x^$ @you"
 

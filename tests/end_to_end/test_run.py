@@ -75,7 +75,7 @@ def test_a_script_that_also_enables_it_is_cured_once(folder):
 def test_our_own_saves_take_tensors_that_wait(folder, tmp_path, device):
     body = f"""
     from checkpoint_doctor import save_checkpoint
-    waiting = sys.modules["_ckpt_doctor_probe.fixes.waiting.tensor"]
+    waiting = sys.modules["_ckpt_doctor_probe.fixes.cure.tensor"]
     waiting.DEVICE_TYPES = (device,)
     def load():
         checkpoint = torch.load({str(folder / "last.pt")!r}, device, weights_only=True)

@@ -187,7 +187,7 @@ def test_running_out_of_memory(tmp_path, device):
 def test_a_fault_in_the_probe_warns_once_and_training_goes_on(tmp_path):
     script(
         tmp_path,
-        "step(); sys.modules['_ckpt_doctor_probe.probe.recorder.session'].host_memory = None\nfor _ in range(3): "
+        "step(); sys.modules['_ckpt_doctor_probe.probe.recorder.recorder'].host_memory = None\nfor _ in range(3): "
         "step()\nprint('finished')",
     )
     done = doctor("watch", "--", sys.executable, "train.py", cwd=tmp_path)

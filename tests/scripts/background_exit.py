@@ -12,10 +12,10 @@ from pathlib import Path
 import torch
 
 from checkpoint_doctor import Checkpointer, CheckpointError, safe_resume, save_checkpoint
-from checkpoint_doctor.save import stages
+from checkpoint_doctor.checkpoints.save import checkpoint
 
 folder = Path(sys.argv[1])
-agree = stages.agree
+agree = checkpoint.agree
 # Large enough for several threads.
 extras = {"data": torch.ones(3 * 2**20)}
 
@@ -89,7 +89,7 @@ def sigterm_reaches_the_loaders_workers_too(path):
             checkpoints.after_step()
 
 
-stages.agree = agree_later
+checkpoint.agree = agree_later
 for case in sys.argv[2:]:
     path = folder / case
     if (pid := os.fork()) == 0:

@@ -13,8 +13,8 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 from support import Position, assert_same, plain_save, train
 
 from checkpoint_doctor import CheckpointError, safe_resume, save_checkpoint
-from checkpoint_doctor.live.torch_internals import local_part
-from checkpoint_doctor.stream import shards, transfer
+from checkpoint_doctor.checkpoints.live.torch_internals import local_part
+from checkpoint_doctor.checkpoints.tensors import pieces, transfer
 
 scenario, device, folder = sys.argv[1], sys.argv[2], Path(sys.argv[3])
 dist.init_process_group("nccl" if device == "cuda" and os.environ["WORLD_SIZE"] == "1" else "gloo")
@@ -98,15 +98,15 @@ def fsdp_save():
         torch.save(reference, folder / "reference.pt")
     assert local_part(first[0][0].weight).shape == first[0][0].weight.to_local().shape
     expected = train(*first)
-    chunks, unpack = [], shards.unpack
-    shards.unpack = lambda chunk: chunks.append(chunk) or unpack(chunk)
+    chunks, unpack = [], pieces.unpack
+    pieces.unpack = lambda chunk: chunks.append(chunk) or unpack(chunk)
     resumed = safe_resume(folder / "sharded", *second, placement="late")
     assert resumed.extras == {"step": 2, "by_number": {1: {}}}
     assert resumed.placement == "late"
     assert resumed.notes == []
     assert train(*second) == expected
     assert_same(whole(*first), whole(*second))
-    shards.unpack = unpack
+    pieces.unpack = unpack
     read = {chunk.storage.source.path for chunk in chunks if chunk.shape and chunk.storage.encoding == "archive"}
     assert {os.path.basename(name) for name in read} == {f"__{rank}_0.distcp"}
 

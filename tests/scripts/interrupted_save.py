@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from checkpoint_doctor import CheckpointError, safe_resume, save_checkpoint
-from checkpoint_doctor.storage.atomic import replace_file
+from checkpoint_doctor.checkpoints.storage.atomic import replace_file
 
 mode, folder = sys.argv[1:]
 path = os.path.join(folder, "last.pt")

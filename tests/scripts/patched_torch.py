@@ -6,7 +6,7 @@ import os
 import torch
 
 from checkpoint_doctor.probe import torch_internals as internals
-from checkpoint_doctor.probe.allocations.history import History
+from checkpoint_doctor.probe.memory.allocator_history import History
 
 calls = []
 internals.wrap_optimizer_steps(lambda step: lambda optimizer: calls.append("step") or step(optimizer))

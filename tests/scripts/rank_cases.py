@@ -35,13 +35,13 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 from support import Position, assert_same, flip_byte, net, plain_save, train
 
 from checkpoint_doctor import Checkpointer, CheckpointError, safe_resume, save_checkpoint
-from checkpoint_doctor.checkpointer import preemption
-from checkpoint_doctor.formats import reader
-from checkpoint_doctor.live.ranks import RankGroup
-from checkpoint_doctor.live.torch_internals import default_store
-from checkpoint_doctor.save import sharded
-from checkpoint_doctor.save.background import memory
-from checkpoint_doctor.storage import atomic
+from checkpoint_doctor.checkpoints.checkpointer import preemption
+from checkpoint_doctor.checkpoints.formats import reader
+from checkpoint_doctor.checkpoints.live.ranks import RankGroup
+from checkpoint_doctor.checkpoints.live.torch_internals import default_store
+from checkpoint_doctor.checkpoints.save import sharded
+from checkpoint_doctor.checkpoints.save.background import snapshot
+from checkpoint_doctor.checkpoints.storage import atomic
 
 device, folder, wanted = sys.argv[1], Path(sys.argv[2]), sys.argv[3:]
 dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=60))
@@ -573,10 +573,10 @@ def background_fsdp2(path):
 def background_counts_the_other_ranks_memory(path):
     model = layers(0, width=2**14)
     nbytes = sum(param.nbytes for param in model.parameters())
-    memory.release_kept_memory()
-    with mock.patch.object(memory, "host_free_bytes", lambda: 2 * nbytes), pytest.warns(match="no room"):
+    snapshot.release_kept_memory()
+    with mock.patch.object(snapshot, "host_free_bytes", lambda: 2 * nbytes), pytest.warns(match="no room"):
         assert save_checkpoint(path, model, background=True).done()
-    with mock.patch.object(memory, "host_free_bytes", lambda: 3 * nbytes), warnings.catch_warnings():
+    with mock.patch.object(snapshot, "host_free_bytes", lambda: 3 * nbytes), warnings.catch_warnings():
         warnings.simplefilter("error")
         save_checkpoint(path, model, background=True).result()
 
@@ -726,7 +726,7 @@ def a_call_outlasts_the_timeout_while_the_ranks_answer(path):
 
 def a_rank_says_whom_it_waits_for(path):
     for late in (0, 1):
-        with mock.patch("checkpoint_doctor.live.ranks._WARN_AFTER_SECONDS", 0.1):
+        with mock.patch("checkpoint_doctor.checkpoints.live.ranks._WARN_AFTER_SECONDS", 0.1):
             if rank == late:
                 time.sleep(1)
             says = pytest.warns(UserWarning, match=f"waiting for rank {late} .*collective=False")

@@ -7,9 +7,9 @@ import sys
 from collections.abc import Callable
 from types import ModuleType
 
-from ...live.imports import after_import, replace_everywhere
-from ...live.places import frames, here, is_users
-from ...recording.call_stacks import CallStack, SourceLine
+from ...base.imports import after_import, replace_everywhere
+from ...recording.events import CallStack, SourceLine
+from ...recording.places import frames, here, is_users
 from ...recording.plan import ProbePlan
 from ...recording.writer import Writer
 from ..fix import Fix

@@ -8,7 +8,7 @@ import sys
 import threading
 from collections.abc import Iterator, Mapping
 
-from ...core.file_copies import copy_tree, remove_tree
+from ...base.file_copies import copy_tree, remove_tree
 from ...recording.guard_plan import CONTAINER_SOCKETS, GuardPlan
 from ..recorded import PACKAGE_PARENT
 from .programs import launcher_stand_ins

@@ -5,8 +5,8 @@ import os
 import time
 from typing import cast
 
-from ...core.secrets import hide_secrets
-from ...core.text import clip, listing
+from ...base.secrets import hide_secrets
+from ...base.text import clip, listing
 from ...recording.guard_plan import GuardPlan, Level, Refusal, RefusalKind
 from .programs import LAUNCHERS
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-from ...core.errors import RunError
+from ...base.errors import RunError
 from ...recording.guard_plan import GuardPlan
 from ..children import process_tree
 

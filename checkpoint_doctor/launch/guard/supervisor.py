@@ -9,7 +9,7 @@ import re
 import select
 import struct
 
-from ...core.file_copies import remove_tree
+from ...base.file_copies import remove_tree
 from ...recording.guard_plan import GuardPlan, Refusal, is_within
 from .programs import LAUNCHERS
 from .restricted import KERNEL_FOLDERS

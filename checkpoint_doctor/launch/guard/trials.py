@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import get_args
 
-from ...core.errors import RunError, UnguardedError, UsageError
-from ...core.results import TrialsResult
-from ...core.secrets import hide_in_log
+from ...base.errors import RunError, UnguardedError, UsageError
+from ...base.results import TrialsResult
+from ...base.secrets import hide_in_log
 from ...recording.guard_plan import GUARD_VARIABLE, TRIAL_MARK, GuardPlan, Level, Refusal
 from ..children import WHOLE_COMMAND, Start
 from ..start_up_hook import with_start_up_hook
@@ -105,7 +105,7 @@ class Guard:
         try:
             os.mkdir(plan.overlay)
             if starts_from and os.path.exists(starts_from):
-                from ...core.file_copies import copy_tree
+                from ...base.file_copies import copy_tree
 
                 copy_tree(starts_from, plan.overlay)
             with self._entered(plan, command, self._environment(plan, command) | variables) as trial:
@@ -175,7 +175,7 @@ def remove_changes(*folders: str) -> None:
     """The kernel leaves folders there that even their owner may not list."""
     for folder in folders:
         if os.name == "posix":
-            from ...core.file_copies import remove_tree
+            from ...base.file_copies import remove_tree
 
             remove_tree(folder)
         else:

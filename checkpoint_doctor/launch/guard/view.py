@@ -9,7 +9,7 @@ import re
 import stat
 import tempfile
 
-from ...core.file_copies import copy_entry, copy_tree
+from ...base.file_copies import copy_entry, copy_tree
 from ...recording.guard_plan import GuardPlan, ancestors, is_within
 from . import libc
 from .ownership import Allowance, foreign_entries, make_folder_like

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 import torch
 
 from ... import _HOMES
-from ...live.imports import after_import, replace_everywhere
-from ..holders.checkpoints import LoadedFile
+from ...base.imports import after_import, replace_everywhere
+from ..objects.checkpoints import LoadedFile
 from .probe import Probe
 
 Function = Callable[..., object]
@@ -35,7 +35,7 @@ class _Nesting:
         """None for a load that is not recorded."""
         if self.depth or self.reads_pieces:
             return None
-        return self.probe.call(self.probe.session.loads.begin)
+        return self.probe.call(self.probe.recorder.loads.begin)
 
     def run(self, original: Callable[..., Result], *args: object, **kwargs: object) -> tuple[Result, float]:
         self.depth += 1
@@ -43,7 +43,7 @@ class _Nesting:
         try:
             return original(*args, **kwargs), time.perf_counter() - started
         except Exception as error:
-            self.probe.call(self.probe.session.failed, error)
+            self.probe.call(self.probe.recorder.failed, error)
             raise
         finally:
             self.depth -= 1
@@ -62,7 +62,7 @@ def _reader(nesting: _Nesting, original: Function, kind: str, path_name: str, de
         given = kwargs | dict(zip((path_name, device_name), args, strict=False))
         probe.call(file.add, result)
         probe.call(
-            probe.session.loads.loaded, file, kind, given.get(path_name), seconds, _device_text(given.get(device_name))
+            probe.recorder.loads.loaded, file, kind, given.get(path_name), seconds, _device_text(given.get(device_name))
         )
         return result
 
@@ -98,7 +98,7 @@ def _safe_open_class(nesting: _Nesting, original: Any) -> type:
         def _record(self) -> None:
             if file := vars(self).pop("_file", None):
                 seconds = time.perf_counter() - self._started
-                probe.call(probe.session.loads.loaded, file, "safetensors", self._filename, seconds)
+                probe.call(probe.recorder.loads.loaded, file, "safetensors", self._filename, seconds)
 
         def get_tensor(self, name: str) -> object:
             tensor = self._opened.get_tensor(name)
@@ -119,9 +119,9 @@ def _state_loader(nesting: _Nesting, original: Function) -> Function:
     def load_state_dict(self: object, state_dict: object, *args: object, **kwargs: object) -> object:
         if nesting.depth:
             return original(self, state_dict, *args, **kwargs)
-        probe.call(probe.session.loads.state_loading, self)
+        probe.call(probe.recorder.loads.state_loading, self)
         result, seconds = nesting.run(original, self, state_dict, *args, **kwargs)
-        probe.call(probe.session.loads.state_loaded, self, state_dict, seconds)
+        probe.call(probe.recorder.loads.state_loaded, self, state_dict, seconds)
         return result
 
     return load_state_dict
@@ -137,7 +137,9 @@ def _safe_resume(nesting: _Nesting, original: Callable[..., Any]) -> Function:
         if file is not None:
             file.is_checkpoint = bool(result.restored)
             has_optimizer = result.placement is not None
-            probe.call(probe.session.loads.loaded, file, "safe_resume", path, seconds, restores_optimizer=has_optimizer)
+            probe.call(
+                probe.recorder.loads.loaded, file, "safe_resume", path, seconds, restores_optimizer=has_optimizer
+            )
         return result
 
     return safe_resume
@@ -159,7 +161,7 @@ def _distributed_load(nesting: _Nesting, original: Function) -> Function:
             nesting.reads_pieces = False
         reader = args[0] if args else kwargs.get("storage_reader")
         source = kwargs.get("checkpoint_id") or getattr(reader, "path", None)
-        probe.call(probe.session.loads.loaded, file, "dcp.load", source, time.perf_counter() - started)
+        probe.call(probe.recorder.loads.loaded, file, "dcp.load", source, time.perf_counter() - started)
         return result
 
     return load
@@ -171,14 +173,14 @@ def _from_pretrained(nesting: _Nesting, original: Function) -> Function:
 
     @functools.wraps(original)
     def from_pretrained(*args: object, **kwargs: object) -> object:
-        files = probe.session.loads.files.all
+        files = probe.recorder.loads.files.all
         known, started = len(files), time.perf_counter()
         result = original(*args, **kwargs)
         if not any(file.is_checkpoint for file in files[known:]) and (file := nesting.begin_load()):
             file.is_checkpoint = True
             given = [*args, kwargs.get("pretrained_model_name_or_path"), kwargs.get("model_id")]
             source = next((value for value in given if isinstance(value, str | os.PathLike)), None)
-            probe.call(probe.session.loads.loaded, file, "from_pretrained", source, time.perf_counter() - started)
+            probe.call(probe.recorder.loads.loaded, file, "from_pretrained", source, time.perf_counter() - started)
         return result
 
     return from_pretrained

@@ -1,4 +1,4 @@
-"""The state that the hooks share, and their way of calling into the session."""
+"""The state that the hooks share, and their way of calling into the recorder."""
 
 import contextlib
 import sys
@@ -8,16 +8,16 @@ from typing import TypeVar
 
 import torch
 
-from ...core.collector import collector_paused
+from ...base.collector import collector_paused
 from ...recording.events import Fault
 from ...recording.plan import ProbePlan
 from .. import torch_internals as internals
-from ..holders.reach import PAUSE
+from ..objects.reach import PAUSE
 from ..recorder.observer import Observer
-from ..recorder.session import Session
+from ..recorder.recorder import Recorder
 
 Result = TypeVar("Result")
-ObserverMaker = Callable[[Session], Observer]
+ObserverMaker = Callable[[Recorder], Observer]
 
 
 class Probe:
@@ -29,21 +29,21 @@ class Probe:
 
     def restart(self) -> None:
         """A forked process is a rank or a worker of its own."""
-        self.session = Session(self.plan, self.stats)
-        self.session.observers += [make(self.session) for make in self._observer_makers]
+        self.recorder = Recorder(self.plan, self.stats)
+        self.recorder.observers += [make(self.recorder) for make in self._observer_makers]
         self.broken = False
         # Inside a forward or a backward pass, on any thread: DataParallel and autograd have their own.
         self.busy = False
         self.stepping = False
         self.lock = threading.RLock()
-        self.session.phases.meter.stop()
-        self.call(self.session.phases.set_meter)
+        self.recorder.phases.meter.stop()
+        self.call(self.recorder.phases.set_meter)
 
     def call(self, action: Callable[..., Result], *args: object, **options: object) -> Result | None:
         """Run a part of the probe. Its fault must never be the script's."""
         if self.broken or (torch.cuda.is_initialized() and self._is_capturing()):
             return None
-        meter = self.session.phases.meter
+        meter = self.recorder.phases.meter
         meter.in_probe += 1
         try:
             # The probe's own objects must not set off a collection, which walks the script's whole heap.
@@ -56,11 +56,11 @@ class Probe:
             )
             with contextlib.suppress(Exception):
                 meter.stop()
-                self.session.write(Fault(message=repr(error)))
+                self.recorder.write(Fault(message=repr(error)))
             return None
         finally:
             meter.in_probe -= 1
 
     def _is_capturing(self) -> bool:
-        device = self.session.phases.device
+        device = self.recorder.phases.device
         return device is not None and device.type == "cuda" and torch.cuda.is_current_stream_capturing()

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from ...live.places import here, origin_of, running_lines
 from ...recording.events import Event, Load, Retained, StateLoad
-from ...recording.ledgers import LoadOrigin
-from ..holders.checkpoints import LoadedFile, bytes_by_device, holders
-from ..holders.training import parameters_of
+from ...recording.memory_events import LoadOrigin
+from ...recording.places import here, origin_of, running_lines
+from ..objects.checkpoints import LoadedFile, bytes_by_device, holders
+from ..objects.training import parameters_of
 from ..tensors import tensors_in
 from .observer import Observer
 from .phases import Phases

@@ -2,7 +2,7 @@
 
 import torch
 
-from ...live.torch_internals import local_part
+from ...checkpoints.live.torch_internals import local_part
 
 
 class PendingLoss:

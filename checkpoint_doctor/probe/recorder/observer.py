@@ -4,7 +4,7 @@ import torch
 
 
 class Observer:
-    """The session calls these as the script runs, always inside `Probe.call`. Each does nothing unless overridden."""
+    """The recorder calls these as the script runs, always inside `Probe.call`. Each does nothing unless overridden."""
 
     def entered(self, phase: str) -> None:
         """A phase begins. Those of a training step begin again at every step."""

@@ -2,11 +2,11 @@
 
 import torch
 
-from ...core.text import MIB
+from ...base.text import MIB
 from ...recording.events import SplitPeaks
-from ..cpu_meter.meter import CpuMeter
-from ..holders.checkpoints import LoadedFiles
-from ..holders.training import Training, bytes_on
+from ..memory.cpu_meter import CpuMeter
+from ..objects.checkpoints import LoadedFiles
+from ..objects.training import Training, bytes_on
 from ..torch_internals import AllocatorStats
 from .readings import Reading, cuda_reading
 

@@ -7,15 +7,15 @@ from collections.abc import Callable
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from ...core.text import MIB
+from ...base.text import MIB
+from ...checkpoints.tensors.host import host_free_bytes
 from ...recording.events import Event, Split, Splits, Step
-from ...stream.host import host_free_bytes
-from ..holders.census import CensusTaker
-from ..holders.graph import Graphs
-from ..holders.lines import allocated_at
-from ..holders.reach import is_tensor, search
-from ..holders.training import bytes_on
 from ..meters import nvidia_smi_bytes, resident_record
+from ..objects.census import CensusTaker
+from ..objects.graph import Graphs
+from ..objects.lines import allocated_at
+from ..objects.reach import is_tensor, search
+from ..objects.training import bytes_on
 from ..tensors import storages_of
 from ..torch_internals import has_context
 from .load_events import LoadRecorder

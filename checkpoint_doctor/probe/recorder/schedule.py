@@ -2,7 +2,7 @@
 
 import time
 
-from ...core.text import MIB
+from ...base.text import MIB
 from ...recording.events import Step
 
 _FIRST_STEPS = 3

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable
 
 import torch
 
-from ...core.dtypes import dtype_text
-from ...live.digests import combined, digest
+from ...base.dtypes import dtype_text
+from ...checkpoints.tensors.digests import combined, digest
 from ...recording.events import Setting
-from ..holders.training import parameters_of, state_entries
+from ..objects.training import parameters_of, state_entries
 from ..tensors import tensors_in
 
 _GLOBAL_SETTINGS: dict[str, Callable[[], Setting]] = {

@@ -4,18 +4,16 @@ from collections.abc import Callable
 
 import torch
 
-from ...core.workload import Workload
-from ...recording.allocations import LOAD_BEGAN, LOAD_ENDED, STEPPED
+from ...base.strategies import Workload
 from ...recording.events import Event, Place
-from ...recording.ledgers import TRAINING, Makeup
-from ..allocations.history import History
-from ..allocations.snapshots import Snapshots
-from ..holders.checkpoints import LoadedFile
-from ..holders.graph import Graphs
-from ..holders.training import Training, parameters_of, state_entries
-from ..ledger.blocks import ledger_between_steps
-from ..ledger.inventory import Inventory, take_inventory
-from ..ledger.makeup import model_makeup, optimizer_makeup
+from ...recording.memory_events import LOAD_BEGAN, LOAD_ENDED, STEPPED, TRAINING, TrainingConfig
+from ..memory.allocator_history import History, Snapshots
+from ..memory.blocks import ledger_between_steps
+from ..memory.inventory import Inventory, take_inventory
+from ..memory.training_config import model_makeup, optimizer_makeup
+from ..objects.checkpoints import LoadedFile
+from ..objects.graph import Graphs
+from ..objects.training import Training, parameters_of, state_entries
 
 
 class Books:
@@ -50,7 +48,9 @@ class Books:
         parameters = set(map(id, parameters_of(workload.optimizer)))
         optimizer = optimizer_makeup(workload.optimizer, None, parameters)
         optimizer.has_stepped = True
-        makeup = Makeup(step=steps, model=model_makeup([workload.model], parameters, set()), optimizers=[optimizer])
+        makeup = TrainingConfig(
+            step=steps, model=model_makeup([workload.model], parameters, set()), optimizers=[optimizer]
+        )
         if self._device.type != "cuda":
             return [ledger, makeup]
         trace = self._history.event(Snapshots(), self._device, steps, self._limit_bytes)

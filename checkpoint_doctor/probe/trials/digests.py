@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from ...live.digests import digest
+from ...checkpoints.tensors.digests import digest
 from ..tensors import tensors_in
 
 

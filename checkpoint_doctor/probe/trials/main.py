@@ -8,10 +8,10 @@ import traceback
 
 import msgspec
 
-from ...core.errors import CheckpointError
-from ...core.text import clip, first_sentences
-from ...live.places import is_users
+from ...base.errors import CheckpointError
+from ...base.text import clip, first_sentences
 from ...recording.events import ProcessStart
+from ...recording.places import is_users
 from ...recording.trials import Job, JobError
 from ...recording.writer import Writer
 from ..meters import is_out_of_memory

@@ -9,9 +9,8 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from ...core.memory import CUDA_BLOCK_BYTES, in_cuda_blocks, over_limit
-from ...core.strategies import FRESH
-from ...core.workload import Workload
+from ...base.memory import CUDA_BLOCK_BYTES, in_cuda_blocks, over_limit
+from ...base.strategies import FRESH, Workload
 from ...recording.trials import Job, Stage, Trained
 from ...recording.writer import Writer
 from ..meters import host_growth, limit_memory, nvidia_smi_bytes

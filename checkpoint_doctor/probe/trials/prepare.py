@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
-from ...core.errors import UsageError
-from ...formats.reader import read_whole_index
+from ...base.errors import UsageError
+from ...checkpoints.formats.reader import read_whole_index
 from ...recording.trials import Job, Prepared
 from ...recording.writer import Writer
 from ..meters import environment

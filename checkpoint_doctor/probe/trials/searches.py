@@ -9,8 +9,8 @@ import json
 import os
 import traceback
 
-from ...core.errors import RunError, UsageError
-from ...core.search import confirmed_limit, largest_that_holds
+from ...base.errors import RunError, UsageError
+from ...base.search import confirmed_limit, largest_that_holds
 from ...recording.trials import Attempt, Found, Job
 from ...recording.writer import Writer
 from ..meters import is_out_of_memory

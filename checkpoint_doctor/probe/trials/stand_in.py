@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...core.errors import UsageError
-from ...core.index import Index, SavedTensor, Section
-from ...core.optimizers import saved_kind
-from ...core.tree import storage_bytes
-from ...core.workload import Workload
-from ...formats.sections.pairing import distinct_weights, moments, pair_state, view_identity
-from ...stream.transfer import torch_dtype
+from ...base.errors import UsageError
+from ...base.strategies import Workload
+from ...checkpoints.formats.sections.pairing import distinct_weights, moments, pair_state, view_identity
+from ...checkpoints.index import Index, SavedTensor, Section
+from ...checkpoints.optimizer_kinds import saved_kind
+from ...checkpoints.tensors.transfer import torch_dtype
+from ...checkpoints.tree import storage_bytes
 
 
 def main_sections(index: Index) -> tuple[Section | None, Section | None]:

@@ -7,9 +7,9 @@ from collections.abc import Callable
 
 import torch
 
-from ...core.errors import UsageError
-from ...core.workload import Workload
-from ...formats.reader import read_whole_index
+from ...base.errors import UsageError
+from ...base.strategies import Workload
+from ...checkpoints.formats.reader import read_whole_index
 from ...recording.trials import Job
 from .builtin import BUILT_IN
 from .stand_in import stand_in

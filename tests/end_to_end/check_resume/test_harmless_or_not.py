@@ -6,7 +6,7 @@ import pytest
 from small_loops import check_script, named
 from support import codes
 
-from checkpoint_doctor.api.resume_runs import ResumeRuns
+from checkpoint_doctor.commands.check_resume.runs import ResumeRuns
 
 DECAY = "optimizer.param_groups[0]['lr'] = 1e-3 if {} < 50 else 1e-4"
 

@@ -7,10 +7,10 @@ import pytest
 from support import SCRIPTS, codes, line_of
 
 from checkpoint_doctor import RunError, UsageError, check_resume
-from checkpoint_doctor.api.recordings import diff
-from checkpoint_doctor.api.watch import watch
-from checkpoint_doctor.diagnose.exactness import steps
-from checkpoint_doctor.report.check_resume import check_resume_document
+from checkpoint_doctor.analysis.state_diff import steps
+from checkpoint_doctor.commands.check_resume.report import check_resume_document
+from checkpoint_doctor.commands.diff.recordings import diff_recordings
+from checkpoint_doctor.commands.watch.runs import watch
 
 LOOP = SCRIPTS / "forgetful.py"
 
@@ -83,8 +83,8 @@ def test_a_script_that_ends_with_its_save_is_not_called_exact(python):
 
 
 def test_a_counter_that_acts_rarely_gets_more_steps(python, monkeypatch):
-    monkeypatch.setattr("checkpoint_doctor.api.check_resume._STEPS", 1)
-    monkeypatch.setattr("checkpoint_doctor.api.check_resume._MORE_STEPS", 2)
+    monkeypatch.setattr("checkpoint_doctor.commands.check_resume.check._STEPS", 1)
+    monkeypatch.setattr("checkpoint_doctor.commands.check_resume.check._MORE_STEPS", 2)
     fresh = [*python, str(LOOP), "--fault", "rare average", "--unsaved", "warm_up"]
     assert [item.name for item in check_resume(fresh, [*fresh, "--resume", "last.pt"]).lost] == ["warm_up.count"]
 
@@ -113,8 +113,8 @@ def test_diff_shares_the_comparison(python):
     # What a watched run of a few steps writes is not kept.
     subprocess.run([*python, str(LOOP)], check=True)
     fresh = record("fresh.jsonl")
-    whole = diff(fresh, record("whole.jsonl", "--resume", "last.pt"))
+    whole = diff_recordings(fresh, record("whole.jsonl", "--resume", "last.pt"))
     assert (whole.step_offset, whole.first_divergent_step) == (4, None)
     assert "`ema`" in " ".join(whole.notes)
-    forgetful = diff(fresh, record("forgetful.jsonl", "--resume", "last.pt", "--unloaded", "ema"))
+    forgetful = diff_recordings(fresh, record("forgetful.jsonl", "--resume", "last.pt", "--unloaded", "ema"))
     assert [item.holder for item in forgetful.findings if item.code == "runs-diverge"] == ["ema"]

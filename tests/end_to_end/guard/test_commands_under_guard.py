@@ -10,7 +10,7 @@ import textwrap
 import pytest
 from support import SCRIPTS, command, doctor, doctor_json, python, script
 
-from checkpoint_doctor.core.errors import RunError
+from checkpoint_doctor.base.errors import RunError
 from checkpoint_doctor.launch.guard.trials import Guard
 
 NAMES = (

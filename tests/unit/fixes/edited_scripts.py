@@ -6,11 +6,10 @@ import textwrap
 import weakref
 from dataclasses import dataclass, field
 
-from checkpoint_doctor.fixes.source.rewrite import rewritten
-from checkpoint_doctor.fixes.source.script import Script, ScriptLoad
+from checkpoint_doctor.fixes.edits.rewrite import rewritten
+from checkpoint_doctor.fixes.edits.script import Script, ScriptLoad
 from checkpoint_doctor.fixes.table import FIXES
-from checkpoint_doctor.recording.call_stacks import CallStack, SourceLine
-from checkpoint_doctor.recording.events import CheckpointHolder
+from checkpoint_doctor.recording.events import CallStack, CheckpointHolder, SourceLine
 
 
 class Weights(dict):

@@ -6,12 +6,12 @@ import subprocess
 import pytest
 from edited_scripts import edited, holder, script_of
 
-from checkpoint_doctor.fixes.source.files import NoEdit
-from checkpoint_doctor.fixes.source.patch import patch_of
-from checkpoint_doctor.fixes.source.rewrite import rewritten
+from checkpoint_doctor.fixes.edits.files import NoEdit
+from checkpoint_doctor.fixes.edits.patch import patch_of
+from checkpoint_doctor.fixes.edits.rewrite import rewritten
 from checkpoint_doctor.fixes.table import FIXES
-from checkpoint_doctor.report.document import Code, Document
-from checkpoint_doctor.report.terminal import render_text
+from checkpoint_doctor.render.document import Code, Document
+from checkpoint_doctor.render.terminal import render_text
 
 needs_patch = pytest.mark.skipif(not shutil.which("patch"), reason="needs the patch program")
 SOURCE = "# café\nif True:\n\tckpt = load()  # why\n\n\tuse(ckpt)  # last\n{}\t# next\n\tuse( 1 )\ntrain()\n"

@@ -12,8 +12,8 @@ from support import assert_same
 from waiting_support import waiting_target, weights  # noqa: F401
 
 from checkpoint_doctor import enable_safe_resume
-from checkpoint_doctor.fixes.waiting.exact_types import ExactTypes
-from checkpoint_doctor.fixes.waiting.tensor import is_waiting
+from checkpoint_doctor.fixes.cure.exact_types import ExactTypes
+from checkpoint_doctor.fixes.cure.tensor import is_waiting
 
 
 @pytest.fixture

@@ -5,9 +5,9 @@ import os
 import pytest
 import torch
 
-from checkpoint_doctor.fixes.waiting.private_map import map_from_memory
-from checkpoint_doctor.fixes.waiting.tensor import as_bytes
-from checkpoint_doctor.probe.cpu_meter.storages import StorageCounter
+from checkpoint_doctor.fixes.cure.private_map import map_from_memory
+from checkpoint_doctor.fixes.cure.tensor import as_bytes
+from checkpoint_doctor.probe.memory.cpu_meter import StorageCounter
 from checkpoint_doctor.probe.tensors import storages_of
 
 pytestmark = pytest.mark.skipif(not os.path.exists("/proc/self/pagemap"), reason="needs Linux's page map")

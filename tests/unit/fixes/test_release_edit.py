@@ -6,7 +6,7 @@ import textwrap
 import pytest
 from edited_scripts import edited, execute, holder, script_of
 
-from checkpoint_doctor.fixes.source.files import NoEdit
+from checkpoint_doctor.fixes.edits.files import NoEdit
 
 LOCAL = [holder("ckpt", "main")]
 SOUND = {

@@ -20,8 +20,8 @@ from torch import load as imported_before
 from waiting_support import target, waiting_target, weights  # noqa: F401
 
 from checkpoint_doctor import enable_safe_resume
-from checkpoint_doctor.fixes.waiting import private_map
-from checkpoint_doctor.fixes.waiting.tensor import is_waiting
+from checkpoint_doctor.fixes.cure import private_map
+from checkpoint_doctor.fixes.cure.tensor import is_waiting
 
 # ruff: noqa: F811
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

@@ -19,8 +19,8 @@ from torch import nn
 from waiting_support import target, waiting_target, weights  # noqa: F401
 
 from checkpoint_doctor import enable_safe_resume
-from checkpoint_doctor.fixes.waiting.tensor import is_waiting
-from checkpoint_doctor.probe.exactness.values import Describer
+from checkpoint_doctor.fixes.cure.tensor import is_waiting
+from checkpoint_doctor.probe.state.values import Describer
 from checkpoint_doctor.probe.tensors import storages_in
 
 pytestmark = pytest.mark.filterwarnings("ignore")

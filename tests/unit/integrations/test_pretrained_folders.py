@@ -10,9 +10,9 @@ from support import assert_same
 from tiny_transformers import SIZES, llama, mixtral, scrambled, trainer_for, warnings_of
 
 from checkpoint_doctor import CheckpointError, safe_resume
-from checkpoint_doctor.formats.reader import read_index
+from checkpoint_doctor.checkpoints.formats.reader import read_index
+from checkpoint_doctor.checkpoints.resume.models.keys import live_state, match_keys
 from checkpoint_doctor.integrations.transformers import use_safe_resume
-from checkpoint_doctor.resume.models.keys import live_state, match_keys
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

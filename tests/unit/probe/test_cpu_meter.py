@@ -6,9 +6,9 @@ import pytest
 import torch
 from torch import nn
 
-from checkpoint_doctor.probe.cpu_meter import meter as meters
-from checkpoint_doctor.probe.cpu_meter import storages
-from checkpoint_doctor.probe.holders.graph import Graphs
+from checkpoint_doctor.probe.memory import cpu_meter
+from checkpoint_doctor.probe.memory import cpu_meter as meters
+from checkpoint_doctor.probe.objects.graph import Graphs
 
 
 @pytest.fixture
@@ -38,7 +38,7 @@ def test_a_stack_has_the_librarys_frames_and_then_the_users(meter):
     layer, line = nn.Linear(4, 4, bias=False), inspect.currentframe().f_lineno
     stack = meter.counter.allocation_of(layer.weight.untyped_storage()).stack
     assert stack[0].filename == inspect.getfile(nn.Linear)
-    assert storages.Frame(__file__, line, "test_a_stack_has_the_librarys_frames_and_then_the_users") in stack
+    assert cpu_meter.Frame(__file__, line, "test_a_stack_has_the_librarys_frames_and_then_the_users") in stack
 
 
 def test_a_load_is_seen(meter, path):

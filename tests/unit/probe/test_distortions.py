@@ -8,7 +8,7 @@ import numpy
 import pytest
 import torch
 
-from checkpoint_doctor.probe.exactness.distortions import distorted
+from checkpoint_doctor.probe.state.distortions import distorted
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,8 @@ import pickle
 import pytest
 from allocator_samples import FOLDER, MIB
 
-from checkpoint_doctor.allocator import explain, from_snapshot
-from checkpoint_doctor.probe.allocations.snapshots import with_failure
+from checkpoint_doctor.analysis.allocator import explain, from_snapshot
+from checkpoint_doctor.probe.memory.allocator_history import with_failure
 
 LIMIT = 440 * MIB
 

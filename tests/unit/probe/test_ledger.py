@@ -6,11 +6,11 @@ import sys
 import pytest
 import torch
 
-from checkpoint_doctor.live.places import is_users, origin_of
-from checkpoint_doctor.probe.allocations.snapshots import Snapshots
-from checkpoint_doctor.probe.holders.reach import roots
-from checkpoint_doctor.probe.ledger.cuda_history import CudaHistory, Mark, blocks_at_peaks
-from checkpoint_doctor.probe.ledger.inventory import Inventory, Label
+from checkpoint_doctor.probe.memory.allocator_history import Snapshots
+from checkpoint_doctor.probe.memory.cuda_history import CudaHistory, Mark, blocks_at_peaks
+from checkpoint_doctor.probe.memory.inventory import Inventory, Label
+from checkpoint_doctor.probe.objects.reach import roots
+from checkpoint_doctor.recording.places import is_users, origin_of
 
 
 def allocated(address, nbytes, line):

@@ -5,7 +5,7 @@ import types
 import torch
 from recordings import MIB, diagnosed, steps
 
-from checkpoint_doctor.probe.peaks.devices import OtherDevices
+from checkpoint_doctor.probe.memory.devices import OtherDevices
 
 
 def test_each_further_gpu_that_is_in_use_has_its_peak(monkeypatch):

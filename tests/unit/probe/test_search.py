@@ -10,14 +10,14 @@ import weakref
 import pytest
 import torch
 
-from checkpoint_doctor.core.collector import collector_paused
-from checkpoint_doctor.probe.cpu_meter.storages import StorageCounter
-from checkpoint_doctor.probe.holders import reach
-from checkpoint_doctor.probe.holders.census import CensusTaker, find_holdings
-from checkpoint_doctor.probe.holders.checkpoints import LoadedFile, holders
-from checkpoint_doctor.probe.holders.garbage import find_garbage
-from checkpoint_doctor.probe.holders.graph import Graphs
-from checkpoint_doctor.probe.holders.training import Training
+from checkpoint_doctor.base.collector import collector_paused
+from checkpoint_doctor.probe.memory.cpu_meter import StorageCounter
+from checkpoint_doctor.probe.objects import reach
+from checkpoint_doctor.probe.objects.census import CensusTaker, find_holdings
+from checkpoint_doctor.probe.objects.checkpoints import LoadedFile, holders
+from checkpoint_doctor.probe.objects.garbage import find_garbage
+from checkpoint_doctor.probe.objects.graph import Graphs
+from checkpoint_doctor.probe.objects.training import Training
 from checkpoint_doctor.recording.events import Place
 
 CPU = torch.device("cpu")

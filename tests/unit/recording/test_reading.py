@@ -9,14 +9,15 @@ from hypothesis import strategies as st
 from support import SAMPLES
 
 from checkpoint_doctor import UnreadableError
-from checkpoint_doctor.api.recordings import diff, report
-from checkpoint_doctor.core.errors import TooNewError
+from checkpoint_doctor.base.errors import TooNewError
+from checkpoint_doctor.commands.diff.recordings import diff_recordings
+from checkpoint_doctor.commands.diff.report import diff_document
+from checkpoint_doctor.commands.watch.recordings import report
+from checkpoint_doctor.commands.watch.report import run_document
 from checkpoint_doctor.recording.events import Step
 from checkpoint_doctor.recording.reader import read_recording
 from checkpoint_doctor.recording.writer import RECORDING_VERSION, Writer
-from checkpoint_doctor.report.diff import diff_document
-from checkpoint_doctor.report.run import run_document
-from checkpoint_doctor.report.terminal import render_text
+from checkpoint_doctor.render.terminal import render_text
 
 SAMPLE = SAMPLES / "recording-v1.jsonl"
 SAVED_AGAIN = {
@@ -69,7 +70,7 @@ def test_what_follows_a_very_long_line_is_read(path):
 
 @pytest.mark.parametrize("versions", list(itertools.product([1, 2], repeat=2)))
 def test_only_digests_of_one_version_are_compared(versions):
-    result = diff(*(SAMPLES / f"recording-v{version}.jsonl" for version in versions))
+    result = diff_recordings(*(SAMPLES / f"recording-v{version}.jsonl" for version in versions))
     is_mixed = versions[0] != versions[1]
     assert (result.first_divergent_step, result.steps_compared == 0) == (None, is_mixed)
     assert any(item.code == "not-comparable" for item in result.findings) == is_mixed
@@ -118,4 +119,4 @@ def test_whatever_the_reader_accepts_can_be_diagnosed(tmp_path_factory, changes)
     except UnreadableError:
         return
     assert render_text(run_document(report(path)))
-    assert render_text(diff_document(diff(path, SAMPLE)))
+    assert render_text(diff_document(diff_recordings(path, SAMPLE)))

@@ -1,0 +1,1 @@
+"""Pure functions from a checkpoint's index or from recordings to findings, shared by the commands."""

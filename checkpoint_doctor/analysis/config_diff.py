@@ -1,0 +1,249 @@
+"""How one run's model and optimizers are set up differently from another's, and what each change costs."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ..base.text import counted, format_size, listing
+from ..recording.events import Setup, StateLoad
+from ..recording.memory_events import (
+    ACTIVATIONS,
+    GRADIENTS,
+    OPTIMIZER_STATE,
+    PARAMETERS,
+    TEMPORARIES,
+    ModelMakeup,
+    OptimizerLoad,
+    OptimizerMakeup,
+    TrainingConfig,
+    UnusedState,
+)
+from ..recording.reader import Process
+from .processes import checkpoint_loads, noticeable_bytes
+
+_EVERYTHING = (PARAMETERS, GRADIENTS, OPTIMIZER_STATE, ACTIVATIONS, TEMPORARIES)
+_STEP = (GRADIENTS, ACTIVATIONS, TEMPORARIES)
+_SAME_PATH = "Set the model up by the same code on both paths, and load the state into it last."
+
+
+@dataclass(frozen=True)
+class Change:
+    code: str
+    # A sentence, without its capital and its full stop.
+    what: str
+    fix: str
+    location: str | None = None
+    # The categories of a ledger whose difference it accounts for.
+    explains: tuple[str, ...] = ()
+    # Its own size, where the set-up alone shows that.
+    bytes: int | None = None
+    # It may well be meant, so it matters only where it costs memory.
+    is_doubtful: bool = False
+    holder: str | None = None
+
+
+@dataclass(frozen=True)
+class Pair:
+    """A run, and the baseline that it is set against."""
+
+    run: Process
+    baseline: Process
+    run_name: str = "the resumed run"
+    baseline_name: str = "the fresh run"
+
+    def versus(self, in_run: object, in_baseline: object) -> str:
+        return f"{in_run} in {self.run_name}, and {in_baseline} in {self.baseline_name}"
+
+    def optimizers(self) -> list[tuple[OptimizerMakeup, OptimizerMakeup]]:
+        """Each of the run's that has a like one in the baseline, with that one."""
+        mine, theirs = self.run.last(TrainingConfig), self.baseline.last(TrainingConfig)
+        if mine is None or theirs is None:
+            return []
+        pairs, others = [], [item for item in theirs.optimizers if item.has_stepped]
+        for optimizer in mine.optimizers:
+            alike = [other for other in others if (other.kind, other.elements) == (optimizer.kind, optimizer.elements)]
+            if not alike and len(mine.optimizers) == 1:
+                alike = [other for other in others if other.kind == optimizer.kind]
+            if alike:
+                pairs.append((optimizer, alike[0]))
+                others.remove(alike[0])
+        return pairs
+
+
+def last_state_load(process: Process, target: str) -> str | None:
+    """The line of the last load_state_dict of a "model" or an "optimizer", or else of the last load."""
+    places = [use.location for use in process.all(StateLoad) if use.target == target]
+    places = places or [load.location for load in checkpoint_loads(process)]
+    return places[-1] if places else None
+
+
+def broken_optimizers(process: Process) -> Iterator[Change]:
+    """What one run shows by itself."""
+    yield from map(_unused_state, process.all(UnusedState))
+    makeup = process.last(TrainingConfig)
+    for optimizer in makeup.optimizers if makeup else ():
+        if optimizer.orphan_bytes:
+            yield Change(
+                "orphan-state",
+                f"{optimizer.kind} holds {format_size(optimizer.orphan_bytes)} of state that belongs to none of its "
+                f"parameters ({counted(optimizer.orphan_entries, 'key')} of `state`), and that no step will use",
+                'Before loading, drop the entries of the saved "state" whose keys are in none of its "param_groups". '
+                "If parameters were replaced after the load, build the optimizer after that.",
+                last_state_load(process, "optimizer"),
+                (OPTIMIZER_STATE,),
+                optimizer.orphan_bytes,
+            )
+        if optimizer.detached_bytes and makeup and makeup.model and makeup.model.unstepped_bytes:
+            yield Change(
+                "state-detached",
+                f"{optimizer.kind} steps {format_size(optimizer.detached_bytes)} of tensors that the model no longer "
+                f"uses. {format_size(makeup.model.unstepped_bytes)} of the model's parameters get gradients but are "
+                "in no optimizer, so they do not train",
+                "Something replaced the model's parameters after the optimizer was built, such as assign=True or a "
+                "model from the file. Copy into the existing ones with load_state_dict, or build the optimizer last.",
+                last_state_load(process, "model"),
+                _EVERYTHING,
+            )
+
+
+def _unused_state(unused: UnusedState) -> Change:
+    where = f" in `{unused.holder}`" if unused.holder else ""
+    fate = f"stays unused{where}" if unused.kept_bytes else "is dropped before the first step"
+    return Change(
+        "state-lost",
+        f"the optimizer state loaded at {unused.location} {fate}. Another optimizer, {unused.built_by}, began with "
+        f"none and built {format_size(unused.built_bytes)} anew for the same parameters, so the saved state is lost",
+        "Load into the optimizer that steps, after it is built. load_state_dict replaces `state`, so a wrapper must "
+        "give the new one to its inner optimizer.",
+        unused.location,
+        (OPTIMIZER_STATE,) if unused.kept_bytes else (),
+        unused.kept_bytes or None,
+        holder=unused.holder,
+    )
+
+
+def state_changes(pair: Pair) -> Iterator[Change]:
+    location = last_state_load(pair.run, "optimizer")
+    # State that only follows its parameters is part of that change.
+    models = [makeup.model for process in (pair.run, pair.baseline) if (makeup := process.last(TrainingConfig))]
+    same_devices = len({frozenset(model.devices) for model in models if model}) < 2
+    same_dtypes = len({frozenset(model.dtypes) for model in models if model}) < 2
+    for mine, theirs in pair.optimizers():
+        if mine.elements != theirs.elements and not _trains_other_parameters(pair):
+            yield Change(
+                "model-changed",
+                f"{mine.kind} has {pair.versus(f'{mine.elements:,} parameters', f'{theirs.elements:,}')}",
+                "Build the model, freeze its parts and build the optimizer by the same code on both paths.",
+                location,
+                (OPTIMIZER_STATE, TEMPORARIES),
+                # Frozen parameters in an optimizer cost nothing, but they make a load raise.
+                is_doubtful=mine.has_stepped or _is_loaded(pair.run, mine),
+            )
+        if same_devices and (moved := _keys_that_differ(mine.state_places, theirs.state_places)):
+            places = ["on " + listing(side.state_places[moved[0]]) for side in (mine, theirs)]
+            yield Change(
+                "state-moved",
+                f"{mine.kind}'s state ({listing(moved)}) is {pair.versus(*places)}",
+                "load_state_dict puts state where its parameter is at that moment. Move the model before the load. "
+                "For state that is offloaded on purpose, copy the saved values into the offloaded buffers instead.",
+                location,
+                (OPTIMIZER_STATE, TEMPORARIES),
+                sum(sum(mine.state_places[key].values()) for key in moved),
+            )
+        if same_dtypes and (cast := _keys_that_differ(mine.state_dtypes, theirs.state_dtypes)):
+            dtypes = [listing(side.state_dtypes[cast[0]]) for side in (mine, theirs)]
+            yield Change(
+                "optimizer-state-cast",
+                f"{mine.kind}'s state ({listing(cast)}) is {pair.versus(*dtypes)}",
+                "load_state_dict casts state to its parameter's dtype. Cast it back after the load, or use "
+                "safe_resume(), which keeps the dtypes of an optimizer that has its own.",
+                location,
+                (OPTIMIZER_STATE, TEMPORARIES),
+            )
+        if (idle := mine.idle_bytes - theirs.idle_bytes) > noticeable_bytes(pair.baseline):
+            yield Change(
+                "orphan-state",
+                f"{mine.kind} holds {format_size(idle)} of state for parameters that got no gradient in the measured "
+                f"steps, which {pair.baseline_name} does not",
+                "If those parameters are now frozen, drop their entries from the saved state before loading it.",
+                location,
+                (OPTIMIZER_STATE,),
+                idle,
+                is_doubtful=True,
+            )
+
+
+def _trains_other_parameters(pair: Pair) -> bool:
+    models = [makeup.model for process in (pair.run, pair.baseline) if (makeup := process.last(TrainingConfig))]
+    return len({(model.elements, model.trained_elements) for model in models if model}) > 1
+
+
+def _is_loaded(process: Process, optimizer: OptimizerMakeup) -> bool:
+    return any(load.identity == optimizer.identity for load in process.all(OptimizerLoad))
+
+
+def _keys_that_differ(mine: dict[str, dict[str, int]], theirs: dict[str, dict[str, int]]) -> list[str]:
+    return [key for key in mine if key in theirs and mine[key].keys() != theirs[key].keys()]
+
+
+def model_changes(pair: Pair) -> Iterator[Change]:
+    mine, theirs = pair.run.last(TrainingConfig), pair.baseline.last(TrainingConfig)
+    if mine is None or theirs is None or mine.model is None or theirs.model is None:
+        return
+    location = last_state_load(pair.run, "model")
+    for what, fix in _parameter_changes(pair, mine.model, theirs.model):
+        yield Change("model-changed", what, fix, location, _EVERYTHING)
+    setups = pair.run.last(Setup), pair.baseline.last(Setup)
+    for name, explains in (("optimizer", _EVERYTHING[2:]), ("autocast", _STEP), ("mode", _STEP), ("parallel", _STEP)):
+        values = [setup.settings.get(name) if setup else None for setup in setups]
+        if values[0] != values[1] and None not in values:
+            subject = {"mode": "the model's mode", "parallel": "the parallel wrapper"}.get(name, name)
+            yield Change("model-changed", f"{subject} is {pair.versus(*values)}", _SAME_PATH, location, explains)
+    switches = mine.model.switches, theirs.model.switches
+    if flipped := sorted((switches[0].keys() ^ switches[1].keys()) - {"training"}):
+        states = ["on" if flipped[0] in side else "off" for side in switches]
+        what = f"the modules' `{flipped[0]}` is {pair.versus(*states)}"
+        if flipped[1:]:
+            what += f", and they also differ in {listing(flipped[1:])}"
+        yield Change("model-changed", what, _SAME_PATH, location, (ACTIVATIONS,), is_doubtful=True)
+
+
+def _parameter_changes(pair: Pair, mine: ModelMakeup, theirs: ModelMakeup) -> Iterator[tuple[str, str]]:
+    """Each in words, with its fix."""
+    if len(mine.ties) < len(theirs.ties):
+        names = next((names for names in theirs.ties if names not in mine.ties), theirs.ties[-1])
+        yield (
+            f"{' and '.join(f'`{name}`' for name in names[:3])} are one parameter in {pair.baseline_name}, but not in "
+            f"{pair.run_name}",
+            "Tie them again after the load and before the optimizer is built, or load without assign=True.",
+        )
+    elif mine.elements != theirs.elements:
+        added = sorted({*mine.trained, *mine.frozen} - {*theirs.trained, *theirs.frozen})
+        yield (
+            f"the model has {pair.versus(f'{mine.elements:,} parameters', f'{theirs.elements:,}')}"
+            + (f". Only {pair.run_name} has {listing(added, 3)}" if added else ""),
+            "Check that the resume path does not build a part twice, such as an adapter, or another size of model.",
+        )
+    elif mine.trained_elements != theirs.trained_elements:
+        thawed = [name for name in mine.trained if name in theirs.frozen]
+        frozen = [name for name in mine.frozen if name in theirs.trained]
+        which = f". Only {pair.run_name} trains {listing(thawed, 3)}" if thawed else ""
+        which += f". Only {pair.baseline_name} trains {listing(frozen, 3)}" if frozen else ""
+        yield (
+            pair.versus(f"{mine.trained_elements:,} parameters train", f"{theirs.trained_elements:,}") + which,
+            "A state dict does not say which parameters are frozen. Freeze the same ones on the resume path too, "
+            "before the optimizer is built.",
+        )
+    is_split_otherwise = mine.elements == theirs.elements and mine.dtypes != theirs.dtypes
+    if is_split_otherwise or mine.dtypes.keys() != theirs.dtypes.keys():
+        yield (
+            f"the parameters are {pair.versus(_sizes(mine.dtypes), _sizes(theirs.dtypes))}",
+            "Give the dtype on the resume path too. assign=True and from_pretrained can take it from the file.",
+        )
+    if mine.devices.keys() != theirs.devices.keys():
+        yield f"the parameters are on {pair.versus(listing(mine.devices), listing(theirs.devices))}", _SAME_PATH
+
+
+def _sizes(dtypes: dict[str, int]) -> str:
+    if len(dtypes) == 1:
+        return next(iter(dtypes))
+    return " with ".join(f"{format_size(nbytes)} of {name}" for name, nbytes in sorted(dtypes.items()))

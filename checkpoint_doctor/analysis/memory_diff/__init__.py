@@ -1,0 +1,1 @@
+"""Accounts for the difference between two runs' memory."""

@@ -1,0 +1,105 @@
+"""A process's allocator trace, checked against the model, and what the run needs by it."""
+
+import functools
+from dataclasses import dataclass
+
+from ...base.errors import CheckpointError
+from ...base.results import AllocatorView
+from ...base.text import counted, first_sentences
+from ...recording.events import Evaluation, Load, Step
+from ...recording.memory_events import LOAD_BEGAN, LOAD_ENDED, AllocatorTrace
+from ...recording.reader import Process
+from .. import allocator
+from ..processes import checkpoint_loads, highest, noticeable_bytes, steps_done
+
+_TIMELINE_POINTS = 300
+
+
+@dataclass(frozen=True)
+class Replayed:
+    event: AllocatorTrace
+    trace: allocator.Trace
+    requests: allocator.Requests
+    need: allocator.Need
+
+
+def first_steps(process: Process) -> AllocatorTrace | None:
+    return next((event for event in process.all(AllocatorTrace) if not event.out_of_memory), None)
+
+
+def replayed(process: Process) -> Replayed | None:
+    """None where there is no trace, or `why_not_replayed` gives a reason."""
+    found = _replay(process)
+    return found if isinstance(found, Replayed) else None
+
+
+def why_not_replayed(process: Process) -> str | None:
+    found = _replay(process)
+    return found if isinstance(found, str) else None
+
+
+def _replay(process: Process) -> Replayed | str | None:
+    event = first_steps(process)
+    if event is None:
+        return None
+    if event.trace is None:
+        return f"Nothing is forecast for this run: {first_sentences(event.problem or 'it has no trace', 2)}."
+    checked = _checked(event.trace)
+    if isinstance(checked, str):
+        return checked
+    if _peaked_after(process, event.steps):
+        return (
+            f"Its need is not given, because it peaked after the first {counted(event.steps, 'step')}, which are "
+            "the ones that are replayed."
+        )
+    if steps_done(process) == 1:
+        return "Its need is not given, because a first step peaks lower than later ones."
+    return Replayed(event, *checked)
+
+
+@functools.lru_cache(maxsize=32)
+def _checked(text: str) -> tuple[allocator.Trace, allocator.Requests, allocator.Need] | str:
+    """Remembered, since finding a need takes a second and several diagnoses ask for it."""
+    try:
+        trace = allocator.decode(text)
+        requests = allocator.verify(trace)
+        return trace, requests, allocator.find_need(requests)
+    except CheckpointError as error:
+        return str(error)
+
+
+def _peaked_after(process: Process, traced_steps: int) -> bool:
+    def peak(steps: list[Step]) -> int:
+        return (
+            highest(nbytes for step in steps for nbytes in (step.peak_allocated_bytes, step.evaluation_peak_bytes)) or 0
+        )
+
+    traced = [step for step in process.all(Step) if step.step <= traced_steps]
+    at_the_end = highest(evaluation.peak_allocated_bytes for evaluation in process.all(Evaluation)) or 0
+    return max(peak(process.all(Step)), at_the_end) > peak(traced) + noticeable_bytes(process)
+
+
+def load_spans(process: Process, trace: allocator.Trace) -> list[tuple[int, int]]:
+    """Where each checkpoint's load begins and ends. A trial of a workload has no load events, and only one load."""
+    data = {load.number for load in process.all(Load)} - {load.number for load in checkpoint_loads(process)}
+    spans, began = [], 0
+    for name, position in trace.marks:
+        if name == LOAD_BEGAN:
+            began = position
+        elif name.startswith(LOAD_ENDED) and name not in {f"{LOAD_ENDED} {number}" for number in data}:
+            spans.append((began, position))
+    return spans
+
+
+def view_of(trace: allocator.Trace, position: int, loads_at: list[int]) -> AllocatorView:
+    return AllocatorView(
+        segments=[(segment.used_bytes, segment.free_bytes) for segment in allocator.segments_at(trace, position)],
+        timeline=[(*point,) for point in allocator.timeline(trace, _TIMELINE_POINTS)],
+        loads_at=loads_at,
+    )
+
+
+def view_at_peak(process: Process, run: Replayed) -> AllocatorView:
+    # A workload's fresh trial has a load in which nothing happens.
+    loads_at = [end for start, end in load_spans(process, run.trace) if end > start]
+    return view_of(run.trace, allocator.peak(run.trace).position, loads_at)

@@ -1,0 +1,123 @@
+"""Plain facts about a recorded process, which every diagnosis starts from."""
+
+import statistics
+from collections import Counter
+from collections.abc import Iterable
+from typing import TypeVar
+
+from ..base.text import MIB
+from ..recording.events import Evaluation, Event, Load, OutOfMemory, Setting, Setup, Split, Startup, StateLoad, Step
+from ..recording.memory_events import HostPeak, Workers
+from ..recording.reader import Process, Recording
+
+Value = TypeVar("Value")
+Number = TypeVar("Number", int, float)
+_SIGNS_OF_TRAINING: list[list[type[Event]]] = [[Step, OutOfMemory], [Startup], [StateLoad, Load]]
+
+
+def highest(values: Iterable[Number | None]) -> Number | None:
+    return max((value for value in values if value is not None), default=None)
+
+
+def most_common(values: Iterable[Value | None]) -> Value | None:
+    counts = Counter(value for value in values if value is not None)
+    return counts.most_common(1)[0][0] if counts else None
+
+
+def training_processes(recording: Recording) -> list[Process]:
+    """The processes that took a step. If none did, those that came closest."""
+    for kinds in _SIGNS_OF_TRAINING:
+        if found := [process for process in recording.processes if any(process.all(kind) for kind in kinds)]:
+            return sorted(found, key=lambda process: process.rank)
+    return []
+
+
+def by_rank(recording: Recording) -> dict[int, Process]:
+    return {process.rank: process for process in training_processes(recording)}
+
+
+def device_of(process: Process) -> str | None:
+    event = process.last(Setup) or process.last(Startup) or process.last(OutOfMemory)
+    return event.device if event and event.device != "None" else None
+
+
+def is_on_gpu(process: Process) -> bool:
+    return (device_of(process) or "").startswith("cuda")
+
+
+def settings_of(process: Process) -> dict[str, Setting]:
+    setup = process.last(Setup)
+    return setup.settings if setup else {}
+
+
+def steps_done(process: Process) -> int:
+    last = process.last(Step)
+    return last.step if last else 0
+
+
+def batch_shapes(steps: list[Step]) -> list[tuple[int, ...]]:
+    return [tuple(step.batch_shape) for step in steps if step.batch_shape]
+
+
+def training_peak(process: Process) -> int:
+    peaks = [step.peak_allocated_bytes for step in process.all(Step)]
+    peaks += [failure.peak_allocated_bytes for failure in process.all(OutOfMemory)]
+    return highest(peaks) or 0
+
+
+def highest_peak(process: Process) -> int:
+    """Of start-up and training."""
+    startup = process.last(Startup)
+    return max(training_peak(process), (startup and startup.peak_allocated_bytes) or 0)
+
+
+def host_peak(process: Process) -> int | None:
+    """The process's own anonymous memory, in start-up, during loads and at the end of each step."""
+    peaks = [step.host_bytes for step in process.all(Step)]
+    return highest([*peaks, *(peak.bytes for peak in process.all(HostPeak))])
+
+
+def workers_peak(process: Process) -> int | None:
+    """What its loader's workers have of their own, all together."""
+    return highest(sum(workers.private_bytes.values()) for workers in process.all(Workers))
+
+
+def node_host_peak(recording: Recording) -> int | None:
+    """The sum of every rank's host peak and its workers'. They need not all have peaked at the same moment."""
+    ranks = by_rank(recording).values()
+    return sum((host_peak(process) or 0) + (workers_peak(process) or 0) for process in ranks) or None
+
+
+def evaluation_reserved(process: Process) -> int | None:
+    peaks = [step.evaluation_reserved_bytes for step in process.all(Step)]
+    return highest([*peaks, *(last.peak_reserved_bytes for last in process.all(Evaluation))])
+
+
+def reserved_peak(process: Process) -> int | None:
+    """Over start-up, training and evaluation."""
+    spans: list[Startup | Step] = [*process.all(Startup), *process.all(Step)]
+    return highest([*(span.peak_reserved_bytes for span in spans), evaluation_reserved(process)])
+
+
+def nvidia_smi_peak(process: Process) -> int | None:
+    """Over the whole run, as the other peaks are. None where the driver does not say."""
+    context, reserved = highest(split.context_bytes for split in process.all(Split)), reserved_peak(process)
+    return context + reserved if context and reserved else None
+
+
+def noticeable_bytes(process: Process) -> int:
+    """Half a percent of the peak: less is not worth a warning."""
+    return max(training_peak(process) // 200, MIB if is_on_gpu(process) else 4096)
+
+
+def checkpoint_loads(process: Process) -> list[Load]:
+    """The loads that were not just data."""
+    used = {number for use in process.all(StateLoad) for number in use.loads}
+    return [load for load in process.all(Load) if load.is_checkpoint or load.number in used]
+
+
+def step_seconds(process: Process) -> float | None:
+    """The median, over the steps that the probe did not slow down if there are any."""
+    steps = process.all(Step)
+    plain = [step for step in steps if not step.sampled] or steps[1:] or steps
+    return statistics.median(step.seconds / step.covers for step in plain) if plain else None

@@ -1,0 +1,256 @@
+"""What a recorded run shows about the way it loaded its checkpoint."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ...base.findings import Finding, finding
+from ...base.results import Rank
+from ...base.text import capitalised, format_size, listing
+from ...recording.events import CheckpointHolder, Load, OutOfMemory, Retained, Setup, Split, StateLoad, Step
+from ...recording.memory_events import CHECKPOINT, GRADIENTS, OTHER, STARTUP, TRAINING, TrainingConfig
+from ...recording.reader import Process
+from ..config_diff import broken_optimizers
+from ..memory_diff.config_costs import change_finding
+from ..memory_diff.start_up import (
+    STATE_TWICE_FIX,
+    gone_after_startup,
+    replaced_state,
+    second_state,
+    state_beside_loaded,
+    state_twice,
+)
+from ..memory_diff.subtraction import ledger_of
+from ..memory_diff.wording import itemise, where_loaded
+from ..optimizer_settings import overwritten_in
+from ..processes import checkpoint_loads, device_of, is_on_gpu, noticeable_bytes, settings_of
+
+# For a load that a library makes, and the user cannot edit.
+RUN_FIX = "Start the command with ckpt-doctor run, which keeps a loaded tensor on disk until it is used."
+
+
+@dataclass
+class Retention:
+    load: Load
+    on_device: int
+    elsewhere: int
+    holders: list[CheckpointHolder]
+    # Where the last load_state_dict that used it is.
+    last_use: str | None
+
+    @property
+    def main_holders(self) -> list[CheckpointHolder]:
+        return [holder for holder in self.holders if 20 * holder.bytes >= self.holders[0].bytes]
+
+    @property
+    def release_code(self) -> str:
+        variables = [holder.name for holder in self.main_holders if holder.is_variable]
+        lines = [f"del {', '.join(dict.fromkeys(variables))}"] if variables else []
+        lines += [f"{holder.name} = None" for holder in self.main_holders if not holder.is_variable]
+        return "\n".join(dict.fromkeys(lines))
+
+
+def retentions(process: Process) -> list[Retention]:
+    """What was still alive when last looked at, once training was under way or had failed."""
+    if not process.all(Step) and not process.all(OutOfMemory):
+        return []
+    latest = {event.load: event for event in process.all(Retained)}
+    found = []
+    for load in checkpoint_loads(process):
+        if (event := latest.get(load.number)) and event.bytes:
+            on_device = event.bytes.get(device_of(process) or "", 0)
+            uses = [use.location for use in process.all(StateLoad) if load.number in use.loads]
+            found.append(
+                Retention(
+                    load,
+                    on_device,
+                    sum(event.bytes.values()) - on_device,
+                    event.holders,
+                    uses[-1] if uses else None,
+                )
+            )
+    return found
+
+
+def _who_loaded(process: Process, load: Load) -> str:
+    return f"The checkpoint loaded {where_loaded(process, load)}"
+
+
+def checkpoint_retained(process: Process, rank: Rank) -> Iterator[Finding]:
+    least = noticeable_bytes(process)
+    ledger, makeup = ledger_of(process, TRAINING), process.last(TrainingConfig)
+    optimizers = len(makeup.optimizers) if makeup else 1
+    for kept in retentions(process):
+        entries = [entry for entry in (ledger.entries if ledger else ()) if entry.load == kept.load.number]
+        # Tensors that the script writes to, such as an EMA's, are live state that came from the file.
+        in_use = sum(entry.bytes for entry in entries if entry.category == OTHER and entry.lasts)
+        left_over = sum(entry.bytes for entry in entries if entry.category == CHECKPOINT)
+        if in_use and left_over < least and kept.elsewhere < least:
+            continue
+        costs_device = kept.on_device >= least
+        if not costs_device and kept.elsewhere < least:
+            continue
+        nbytes, where = kept.on_device, "of GPU memory" if is_on_gpu(process) else "of tensors"
+        if not costs_device:
+            nbytes, where = kept.elsewhere, "of host memory, not GPU memory"
+        by = " and ".join(holder.description for holder in kept.main_holders)
+        by = by or "something that no variable leads to, such as a reference cycle or compiled code"
+        message = f"{_who_loaded(process, kept.load)} is still held by {by}: {format_size(nbytes)} {where}."
+        fix = _release_suggestion(kept)
+        stale = [entry for entry in entries if entry.category == CHECKPOINT and entry.optimizer_states > 1]
+        if stale and stale[0].optimizer_states > optimizers:
+            message += f" `{stale[0].holder}` has {stale[0].optimizer_states} optimizer states in it."
+            fix = f"If they are stale states of earlier runs, keep and save only the latest. {fix}"
+        holder = kept.holders[0].name if kept.holders else None
+        yield finding(
+            "checkpoint-retained", message, fix, nbytes, kept.load.location, holder, harmless=not costs_device
+        )
+
+
+def _release_suggestion(kept: Retention) -> str:
+    """It names no line to put the edit on: the script may read the dict again after the last use that was seen."""
+    if kept.load.via and not any(holder.is_variable for holder in kept.main_holders):
+        # ultralytics, for one, starts from epoch 0 without a word if its model's `ckpt` has been cleared.
+        return f"{RUN_FIX} Do not release it yourself, since {kept.load.via} may still read it."
+    edit = "; ".join(f"`{line}`" for line in kept.release_code.splitlines()) or "`gc.collect()`"
+    seen = f", which is {kept.last_use} or a later one" if kept.last_use else ""
+    return (
+        f"If training does not need it, try {edit} after the last line that reads it{seen}. Of a part that it "
+        "needs, keep a clone. Or resume with safe_resume(), which never makes the dict."
+    )
+
+
+def load_peak(process: Process, rank: Rank) -> Iterator[Finding]:
+    if rank.steps < 2 or rank.startup_peak_bytes is None or rank.peak_allocated_bytes is None:
+        return
+    excess, least = rank.startup_peak_bytes - rank.peak_allocated_bytes, noticeable_bytes(process)
+    replaced = replaced_state(process)
+    if replaced and replaced.replaced_bytes > least and 2 * replaced.replaced_bytes >= excess:
+        message = f"{capitalised(state_twice(process, replaced))}."
+        if excess > least:
+            message += f" Start-up peaks {format_size(excess)} above training."
+        nbytes = excess if excess > least else replaced.replaced_bytes
+        yield finding("load-peak", message, STATE_TWICE_FIX, nbytes, replaced.location, harmless=excess <= least)
+        return
+    loads = [load for load in checkpoint_loads(process) if load.bytes.get(rank.device or "")]
+    loaded = sum(load.bytes[rank.device or ""] for load in loads)
+    passing = gone_after_startup(process)
+    if ledger_of(process, STARTUP):
+        loaded = sum(entry.bytes for entry in passing if entry.load in {load.number for load in loads})
+    # More than was loaded, and then released, cannot be the load's doing.
+    if least < excess <= 2 * loaded:
+        message = (
+            f"Start-up, with the load at {listing(dict.fromkeys(load.location for load in loads))}, peaks "
+            f"{format_size(excess)} above training."
+        )
+        if passing:
+            message += f" That peak has {itemise(passing, process)}."
+        if copies := state_beside_loaded(process):
+            message += f" {capitalised(second_state(copies, process))}."
+        how = 'Try map_location="cpu", or' if is_on_gpu(process) else "Try"
+        fix = f"{how} safe_resume(), which streams into the existing tensors."
+        fix = RUN_FIX if all(load.via for load in loads) else fix
+        is_plain = not copies and _is_plain_cpu_load(process)
+        if is_plain:
+            message += " On the CPU, every torch.load holds one copy of the state like this."
+        yield finding("load-peak", message, fix, excess, loads[0].location, harmless=is_plain)
+
+
+def _is_plain_cpu_load(process: Process) -> bool:
+    """Whether all that start-up's peak has beyond training is one file, no larger than the state that it restores."""
+    training, passing = ledger_of(process, TRAINING), gone_after_startup(process)
+    if is_on_gpu(process) or training is None or not passing:
+        return False
+    least = noticeable_bytes(process)
+    state = sum(entry.bytes for entry in training.entries if entry.lasts and entry.category != GRADIENTS)
+    copies = sum(entry.bytes for entry in passing if entry.load is None)
+    return copies <= least and sum(entry.bytes for entry in passing) <= state + least
+
+
+def set_up(process: Process, rank: Rank) -> Iterator[Finding]:
+    """What a load did to the optimizers, as far as one run shows it."""
+    if checkpoint_loads(process) or process.last(StateLoad) is not None:
+        yield from map(change_finding, [*broken_optimizers(process), *overwritten_in(process)])
+
+
+def foreign_device(process: Process, rank: Rank) -> Iterator[Finding]:
+    setup, split = process.last(Setup), process.last(Split)
+    if setup is None or not setup.devices:
+        return
+    own = setup.devices
+    blamed: set[str] = set()
+    for load in checkpoint_loads(process):
+        if foreign := {
+            device: nbytes for device, nbytes in load.bytes.items() if device != "cpu" and device not in own
+        }:
+            blamed.update(foreign)
+            nbytes = sum(foreign.values())
+            yield finding(
+                "foreign-device",
+                f"{_who_loaded(process, load)} put {format_size(nbytes)} on {listing(foreign)}, but rank {rank.rank} "
+                f"trains on {rank.device}. The CUDA context that this made there stays until the process ends.",
+                'Pass map_location="cpu", or use safe_resume(), which touches only the parameters\' own device.',
+                nbytes,
+                load.location,
+            )
+            if load.map_location is None:
+                yield finding(
+                    "saved-on-gpu",
+                    f"The file was saved from {listing(foreign)}, and is loaded with no map_location.",
+                    'Pass map_location="cpu".',
+                    nbytes,
+                    load.location,
+                )
+    others = {
+        device: nbytes
+        for device, nbytes in ((split and split.gpus) or {}).items()
+        if device not in own and device not in blamed
+    }
+    if others and setup.world_size > 1 and is_on_gpu(process):
+        yield finding(
+            "foreign-device",
+            f"Rank {rank.rank} trains on {rank.device}, but also has a CUDA context on {listing(others)}, with "
+            f"{format_size(sum(others.values()))} reserved there.",
+            "Call torch.cuda.set_device(local_rank) before anything else uses CUDA.",
+            sum(others.values()) or None,
+        )
+
+
+def state_cast(process: Process, rank: Rank) -> Iterator[Finding]:
+    for event in process.all(StateLoad):
+        if event.cast_bytes:
+            yield finding(
+                "optimizer-state-cast",
+                f"load_state_dict at {event.location} cast {format_size(event.cast_bytes)} of optimizer "
+                "state to the parameters' dtype. Both copies exist while the dict lives.",
+                "safe_resume() casts as it streams, keeps the dtypes of an optimizer that has its own, and "
+                "reports any cast.",
+                event.cast_bytes,
+                event.location,
+            )
+
+
+def misplaced_counters(process: Process) -> int:
+    settings = settings_of(process)
+    on_purpose = any(
+        value for key, value in settings.items() if key.startswith(("optimizer.fused", "optimizer.capturable"))
+    )
+    is_loaded = any(event.target == "optimizer" for event in process.all(StateLoad))
+    split = process.last(Split)
+    if split is None or on_purpose or not is_loaded or settings.get("optimizer") == "ASGD":
+        return 0
+    return split.counters_on_gpu
+
+
+def step_on_device(process: Process, rank: Rank) -> Iterator[Finding]:
+    if (count := misplaced_counters(process)) and (loads := checkpoint_loads(process)):
+        yield finding(
+            "step-on-device",
+            f"{count:,} of the optimizer's step counters are on the GPU, so each step waits for it to read them.",
+            'Load with map_location="cpu" and let load_state_dict place the state, or use safe_resume().',
+            location=loads[-1].location,
+        )
+
+
+# A comparison with a fresh run adds its own findings about the set-up to these.
+LOAD_CHECKS = [checkpoint_retained, load_peak, foreign_device, state_cast, step_on_device]
+CHECKS = [*LOAD_CHECKS, set_up]

@@ -1,0 +1,287 @@
+"""Finds where a value was lost, from what the save held and from what each line of the resume changed."""
+
+import collections
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ...base.dtypes import is_floating
+from ...recording.events import Place
+from ...recording.state_events import CHANGE, OWNER_MARK, VARIABLE, FileUse, Inventory, Save, Value
+from .followed import Followed
+from .naming import Entry, Key, state_of
+from .state import DETACHED, Pair, Unlike, differs_in
+from .suspects import is_counting
+
+NEVER_SAVED, NEVER_LOADED, SAVED_WRONGLY = "never-saved", "never-loaded", "saved-wrongly"
+SAVED_NARROW, LOADED_NARROW, LOADED_WRONGLY = (
+    "saved-with-less-precision",
+    "loaded-with-less-precision",
+    "loaded-wrongly",
+)
+OVERWRITTEN, CHANGED_AFTER_SAVE, CONVERTED = "overwritten", "changed-after-save", "converted"
+MADE_DIFFERENTLY, HASH_ORDER, SHARED_BY_RANKS = "made-differently", "hash-order", "shared-by-ranks"
+# Any file may hold these by chance.
+_COMMON_DIGESTS = frozenset({"0", "1", "-1", "True", "False", "None", "[]", "#0", "no data"})
+# bfloat16 keeps 8 bits.
+_COARSEST_ROUNDING = 2**-8
+
+
+@dataclass
+class Cause:
+    name: str
+    # The value that shows it.
+    pair: Pair
+    place: Place
+    # Where it was loaded before it was overwritten.
+    loaded_at: Place | None = None
+    # The narrower dtype, or the name of the value that took its place.
+    detail: str = ""
+
+
+@dataclass
+class _Change:
+    place: Place
+    value: Value | None
+
+
+class Evidence:
+    def __init__(self, fresh: Followed, resumed: Followed, saves: list[Save]) -> None:
+        """`saves` are those of all ranks."""
+        self.fresh, self.resumed, self.saves = fresh, resumed, saves
+        self.save_place: Place = fresh.save or next(iter(saves), Place())
+        self.load_place: Place = next((use for use in resumed.process.all(FileUse) if use.is_saved), Place())
+
+    @functools.cached_property
+    def _history(self) -> dict[Key, list[_Change]]:
+        """Each value as the first file was opened, and then each change."""
+        history: dict[Key, list[_Change]] = {}
+        snapshots = [item for item in self.resumed.process.all(Inventory) if item.point == CHANGE]
+        latest: dict[str, dict[str, Value] | None] = {}
+        for snapshot in snapshots:
+            latest |= {holder.name: holder.values for holder in snapshot.holders if holder.values is not None}
+            holders = [dataclasses.replace(holder, values=latest.get(holder.name)) for holder in snapshot.holders]
+            state = state_of(holders, self.fresh.reference)
+            for key in state.keys() | history.keys():
+                value = state[key].value if key in state else None
+                changes = history.setdefault(key, [] if snapshot is snapshots[0] else [_Change(snapshots[0], None)])
+                if not changes or changes[-1].value != value:
+                    changes.append(_Change(snapshot, value))
+        return history
+
+    def last_change(self, key: Key, aspect: Callable[[Value | None], object] = lambda value: value) -> Place | None:
+        steps = itertools.pairwise(self._history.get(key, []))
+        places = [after.place for before, after in steps if aspect(before.value) != aspect(after.value)]
+        return places[-1] if places else None
+
+    def restored_at(self, pair: Pair) -> Place | None:
+        """The line after which the value was right, if it ever was."""
+        right = {pair.fresh.value.digest, self._at_save(pair).digest}
+        changes = self._history.get(pair.key, [])[1:]
+        return next((change.place for change in changes if change.value and change.value.digest in right), None)
+
+    def set_to_other_saved_value(self, pair: Pair) -> Place | None:
+        """The line that gave it a value from the save, though not its own."""
+        changes = self._history.get(pair.key, [])[1:]
+        saved = (item for item in changes if item.value and self._is_saved(item.value, pair.fresh))
+        return next((change.place for change in saved), None)
+
+    def _began_right(self, pair: Pair) -> bool:
+        first = self._history[pair.key][0].value
+        return first is not None and first.digest == pair.fresh.value.digest
+
+    def _at_save(self, pair: Pair) -> Value:
+        return self.fresh.at_save.get(pair.key, pair.fresh).value
+
+    def was_saved(self, pair: Pair) -> bool:
+        """A count is often saved as that of the next step."""
+        values = [self._at_save(pair), *([pair.fresh.value] if pair.fresh.value.digest.isdecimal() else [])]
+        return any(self._is_saved(value, pair.fresh) for value in values)
+
+    def states_of(self, key: Key) -> set[str]:
+        """The digests that the resumed run gave a value, from its first load until its first step."""
+        return {change.value.digest for change in self._history.get(key, [])[1:] if change.value}
+
+    def _is_saved(self, value: Value, entry: Entry) -> bool:
+        places = [key.rpartition(OWNER_MARK) for save in self.saves for key in save.contents.get(value.digest, ())]
+        is_rare = value.digest not in _COMMON_DIGESTS
+        if value.digest.startswith("#") and is_rare:
+            return bool(places)
+        # Adam's count of steps is not the script's own.
+        keys = [key.lower().strip("_") for owner, _, key in places if owner in ("", entry.holder.role)]
+        word = entry.last_word.lower().strip("_")
+        return any(_are_alike(word, key) if key else is_rare for key in keys)
+
+    def cause_of(self, unlike: Unlike) -> Cause:
+        """The one that most of its values have. Tensors are surer evidence than numbers."""
+        tensors = [pair for pair in unlike.pairs if pair.fresh.value.digest.startswith("#")]
+        causes = [self._cause(pair) for pair in tensors or unlike.pairs]
+        most_common = collections.Counter(cause.name for cause in causes).most_common(1)[0][0]
+        return max((cause for cause in causes if cause.name == most_common), key=lambda cause: underflows(cause.pair))
+
+    def went_on_counting(self, pair: Pair) -> bool:
+        """Whether it is a count that both runs have raised from its saved value, only not equally far."""
+        saved, resumed = self._at_save(pair).digest, pair.resumed_value
+        if resumed is None or saved in ("0", pair.fresh.value.digest) or not is_counting([saved, resumed.digest]):
+            return False
+        return self.was_saved(pair) or self.restored_at(pair) is not None
+
+    def is_partly_restored(self, unlike: Unlike) -> bool:
+        """Whether other trained values under the same name did arrive."""
+        inside = (f"{unlike.name}.", f"{unlike.name}[")
+        return any(
+            entry.value.stepped and entry.name.startswith(inside) and self.fresh.changes_in_training(key)
+            for key, entry in self.fresh.first.items()
+            if not differs_in(key, self.fresh.first, self.resumed.first)
+        )
+
+    def spoiled_source(self, unlike: Unlike) -> Unlike | None:
+        """The container from which the fresh run took these values after its save, if the resume damaged that."""
+        taken = [pair for pair in unlike.pairs if self._at_save(pair).digest != pair.fresh.value.digest]
+        digests = {pair.fresh.value.digest for pair in taken} - _COMMON_DIGESTS
+        pairs = [
+            Pair(key, entry, self.resumed.first[key])
+            for key, entry in self.fresh.at_save.items()
+            if entry.value.incidental and entry.value.shape and entry.value.digest in digests
+            if key in self.resumed.first and differs_in(key, self.fresh.at_save, self.resumed.first)
+        ]
+        source = Unlike(unlike.kind, [pair for pair in pairs if pair.key[0] == pairs[0].key[0]])
+        return source if pairs and self.cause_of(source).name == OVERWRITTEN else None
+
+    def _cause(self, pair: Pair) -> Cause:
+        at_save, resumed = self._at_save(pair), pair.resumed_value
+        changed_at = self.last_change(pair.key, lambda value: value and value.digest)
+        restored_at = self.restored_at(pair)
+        was_saved = self._is_saved(at_save, pair.fresh)
+        if twin := self._bound_anew(pair):
+            return Cause(DETACHED, pair, self.last_change(twin) or self.load_place)
+        if resumed and resumed.digest == at_save.digest != pair.fresh.value.digest and (was_saved or restored_at):
+            return Cause(CHANGED_AFTER_SAVE, pair, restored_at or self.save_place, restored_at)
+        if resumed and resumed.digest == pair.fresh.value.digest:
+            return Cause(CONVERTED, pair, self.last_change(pair.key) or self.load_place)
+        if restored_at:
+            seen_at = changed_at if changed_at is not restored_at else None
+            return Cause(OVERWRITTEN, pair, seen_at or self._line_that_trains(pair), restored_at)
+        if resumed and (cause := self._wrong_value(pair, resumed, changed_at, was_saved)):
+            return cause
+        if changed_at and self._began_right(pair):
+            return Cause(OVERWRITTEN, pair, changed_at)
+        if resumed and not resumed.shape and self.fresh.is_constant(pair.key) and resumed.kind == "attribute":
+            return Cause(MADE_DIFFERENTLY, pair, changed_at or Place())
+        if was_saved and (elsewhere := self._loaded_elsewhere(pair)):
+            return elsewhere
+        if self.was_saved(pair):
+            return Cause(NEVER_LOADED, pair, self.load_place)
+        if changed_at and pair.fresh.value.kind == "optimizer-settings":
+            return Cause(LOADED_WRONGLY, pair, changed_at)
+        return Cause(NEVER_SAVED, pair, self.save_place)
+
+    def _line_that_trains(self, pair: Pair) -> Place:
+        """No line was seen to change it, so the one that was still running did. A setting may change in the step."""
+        stretch = self.resumed.stretch
+        if stretch is None or pair.fresh.value.kind == "optimizer-settings":
+            return Place()
+        return Place(location=stretch.called_from)
+
+    def _bound_anew(self, pair: Pair) -> Key | None:
+        """Where a trained tensor's name now leads to the right values, in a tensor that its optimizer does not have."""
+        name, right = pair.fresh.value.known_as, {pair.fresh.value.digest, self._at_save(pair).digest}
+        loose = ((key, entry) for key, entry in self.resumed.first.items() if name and entry.value.incidental)
+        return next((key for key, entry in loose if entry.name == name and entry.value.digest in right), None)
+
+    def _wrong_value(self, pair: Pair, resumed: Value, changed_at: Place | None, was_saved: bool) -> Cause | None:
+        narrow = next((save.narrow[resumed.digest] for save in self.saves if resumed.digest in save.narrow), None)
+        if resumed.digest.startswith("#") and _is_rounded(self._at_save(pair), resumed):
+            if narrow and (original := self._in_a_running_module(resumed.digest)):
+                # Master weights that the resume makes anew from the model's.
+                return Cause(NEVER_SAVED, pair, self.save_place, detail=original.name)
+            if narrow:
+                return Cause(SAVED_NARROW, pair, self.save_place, detail=narrow)
+            if was_saved:
+                return Cause(LOADED_NARROW, pair, changed_at or self.load_place, detail=resumed.dtype or "")
+        if resumed.digest in _COMMON_DIGESTS or not self._is_saved(resumed, pair.fresh):
+            return None
+        # A value that no line changed may be in the file by chance: an EMA begins as a copy of the initial weights.
+        if self._history and not changed_at:
+            return None
+        others = (
+            entry for entry in (self.fresh.at_save or self.fresh.first).values() if entry.value.digest == resumed.digest
+        )
+        other = next((entry for entry in others if entry.value.kind == resumed.kind and resumed.shape), None)
+        if was_saved and self._is_in_a_loaded_file(pair):
+            return Cause(LOADED_WRONGLY, pair, changed_at or self.load_place, detail=other.name if other else "")
+        if other and not was_saved and self.fresh.is_constant(pair.key):
+            return Cause(MADE_DIFFERENTLY, pair, changed_at or Place(), detail=other.name)
+        if other and not was_saved and not self._was_saved_in_its_place(other, pair):
+            return Cause(NEVER_SAVED, pair, self.save_place, detail=other.name)
+        return Cause(SAVED_WRONGLY, pair, self.save_place, detail=other.name if other else "")
+
+    def _in_a_running_module(self, digest: str) -> Entry | None:
+        running = {key for key, entry in self.fresh.at_update.items() if entry.holder.ran}
+        return next(
+            (entry for key, entry in self.fresh.first.items() if key in running and entry.value.digest == digest), None
+        )
+
+    def _was_saved_in_its_place(self, other: Entry, pair: Pair) -> bool:
+        """As an average is for the model, or one model for both. Otherwise the resume only copies the other's entry."""
+        if pair.fresh.value.stepped and not other.value.stepped:
+            return True
+        key_lists = (save.contents.get(other.value.digest, []) for save in self.saves)
+        return any(len(set(keys)) < len(keys) for keys in key_lists)
+
+    def _is_in_a_loaded_file(self, pair: Pair) -> bool:
+        """Saved values are not recorded by file, so this is sure only where every file was read."""
+        read = {use.path for use in self.resumed.process.all(FileUse) if use.is_saved}
+        suffixes = {path.rpartition(".")[2] for path in read}
+        return all(file in read for save in self.saves for file in save.files if file.rpartition(".")[2] in suffixes)
+
+    def _loaded_elsewhere(self, pair: Pair) -> Cause | None:
+        """Into an object that was then replaced under another name, or into the wrong one."""
+        value = self._at_save(pair)
+        if not value.digest.startswith("#") or value.digest in _COMMON_DIGESTS or pair.fresh.holder.role == VARIABLE:
+            return None
+        for key, changes in self._by_digest.get(value.digest, ()):
+            belongs_there = key in self.fresh.first and self.fresh.first[key].value.digest == value.digest
+            if key[0] != pair.key[0] and not belongs_there and changes.value and changes.value.kind == value.kind:
+                replaced_at, other = self.last_change(pair.key), self.resumed.first.get(key)
+                if replaced_at is None and other and other.value.digest == value.digest:
+                    return Cause(NEVER_LOADED, pair, changes.place, detail=other.holder.name)
+                return Cause(OVERWRITTEN, pair, replaced_at or Place(), changes.place)
+        return None
+
+    @functools.cached_property
+    def _by_digest(self) -> dict[str, list[tuple[Key, _Change]]]:
+        found: dict[str, list[tuple[Key, _Change]]] = {}
+        for key, changes in self._history.items():
+            for change in changes[1:]:
+                if change.value:
+                    found.setdefault(change.value.digest, []).append((key, change))
+        return found
+
+
+def _are_alike(name: str, key: str) -> bool:
+    """A letter or two are in any word."""
+    shorter, longer = sorted((name, key), key=len)
+    return shorter in (longer if len(shorter) > 2 else [longer, *longer.split("_")])
+
+
+def _samples(a: Value, b: Value | None) -> list[tuple[float, float]]:
+    return list(zip(a.sample or (), (b and b.sample) or (), strict=False))
+
+
+def _is_rounded(exact: Value, rounded: Value) -> bool:
+    # Below this, float16 has few digits or none.
+    smallest = 2**-24
+    pairs = _samples(exact, rounded)
+    # Samples that are all alike, as the zeros in a generator's state are, say nothing of how the rest differs.
+    if all(a == b for a, b in pairs) or not is_floating(exact.dtype or ""):
+        return False
+    return all(math.isclose(a, b, rel_tol=_COARSEST_ROUNDING, abs_tol=smallest) for a, b in pairs)
+
+
+def underflows(pair: Pair) -> int:
+    """How many of the sampled elements became zero."""
+    return sum(a != 0 and b == 0 for a, b in _samples(pair.fresh.value, pair.resumed_value))

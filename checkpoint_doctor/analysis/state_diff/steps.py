@@ -1,0 +1,116 @@
+"""Compares two stretches update by update, and tells rounding noise from a real difference."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from ...recording.events import Setup
+from ...recording.state_events import Update
+from .followed import Followed
+from .naming import Key, State
+from .state import differs, shadow_keys
+
+# Kernels that add in no fixed order move a loss and a gradient by at most about this much, even in bfloat16.
+_LOSS_NOISE, GRADIENT_NOISE = 1e-3, 2e-2
+# As a share of how far the update moved the state.
+_STATE_NOISE = 0.1
+# Training then amplifies the noise. Past the limit, two gradients are as unlike as those of two batches.
+_GROWTH_PER_UPDATE, _MOST_GRADIENT_NOISE = 4.0, 0.5
+
+INPUTS, LOSS, RATE, GRADIENTS, STATE = "inputs", "loss", "learning rate", "gradients", "state"
+
+
+@dataclass
+class Difference:
+    # Counted from 1, within the stretch.
+    step: int
+    what: str
+    is_rounding: bool = False
+    # Of the inputs: whether the first differs, which is the batch itself. The others may be state that is passed in.
+    in_batch: bool = False
+    # Of the state.
+    keys: list[Key] = field(default_factory=list)
+
+
+def compare_steps(a: Followed, b: Followed) -> list[Difference]:
+    """In the order in which they arise."""
+    found: list[Difference] = []
+    setup = a.process.last(Setup)
+    shadows = shadow_keys(a)
+    noisy_since = None
+    for number, (one, other) in enumerate(zip(a.updates, b.updates, strict=False)):
+        if one.gradients != other.gradients and noisy_since is None:
+            noisy_since = number
+        growth = _GROWTH_PER_UPDATE ** min(20, number - (number if noisy_since is None else noisy_since))
+        allowance = growth if _can_be_noisy(one, setup) else 0.0
+        found += _in_update(one, other, allowance, noisy_before=noisy_since not in (None, number))
+        if number + 1 in a.after and number + 1 in b.after:
+            states = a.after.get(number, {}), a.after[number + 1], b.after[number + 1]
+            found += _in_state(one.step, *states, shadows, allowance, same_gradients=noisy_since is None)
+    return found
+
+
+def _can_be_noisy(update: Update, setup: Setup | None) -> bool:
+    # With three ranks or more, the order of a sum over ranks changes once DDP has rebuilt its buckets.
+    return update.on_gpu or (setup is not None and setup.world_size > 2)
+
+
+def first_real(differences: list[Difference]) -> Difference | None:
+    return next((item for item in differences if not item.is_rounding), None)
+
+
+def gradient_gap(a: Update, b: Update) -> float:
+    """As a share of the size of the first one's gradients."""
+    return _distance(a.gradient_sample, b.gradient_sample) / (_size(a.gradient_sample) or 1)
+
+
+def _in_update(a: Update, b: Update, allowance: float, noisy_before: bool) -> Iterator[Difference]:
+    # With equal gradients, whatever else differs was a warm-up or an evaluation.
+    if a.gradients != b.gradients:
+        gap = gradient_gap(a, b)
+        gradients_near = gap < allowance * GRADIENT_NOISE
+        inputs = list(zip(reversed(a.inputs), reversed(b.inputs), strict=False))
+        if any(one != other for one, other in inputs):
+            # Inputs that another model made carry its noise.
+            is_rounding = noisy_before and gradients_near and gap < _MOST_GRADIENT_NOISE
+            in_batch = any(one.partition(":")[0] != other.partition(":")[0] for one, other in inputs)
+            yield Difference(a.step, INPUTS, is_rounding, in_batch)
+        losses = list(zip(reversed(a.losses), reversed(b.losses), strict=False))
+        # As text, so that NaN equals NaN.
+        if any(repr(one) != repr(other) for one, other in losses):
+            tolerance = allowance * _LOSS_NOISE
+            near = all(math.isclose(one, other, rel_tol=tolerance, abs_tol=tolerance / 100) for one, other in losses)
+            yield Difference(a.step, LOSS, near)
+    if a.rates != b.rates:
+        near = allowance > 0 and noisy_before and _distance(a.rates, b.rates) < _LOSS_NOISE * _size(a.rates) / 100
+        yield Difference(a.step, RATE, near)
+    if a.gradients != b.gradients:
+        yield Difference(a.step, GRADIENTS, gradients_near)
+
+
+def _in_state(
+    step: int, before: State, a: State, b: State, shadows: set[Key], allowance: float, same_gradients: bool
+) -> Iterator[Difference]:
+    by_holder: dict[str, list[Key]] = {}
+    for key, entry in a.items():
+        is_tensor_state = entry.value.kind in ("weights", "buffers", "optimizer-state") and not entry.value.incidental
+        # What was unlike from the start, and never changes, is not the steps' doing.
+        moved = key not in before or differs(before[key].value, entry.value)
+        if (is_tensor_state or key in shadows) and moved and key in b and differs(entry.value, b[key].value):
+            by_holder.setdefault(key[0], []).append(key)
+    for keys in by_holder.values():
+        # Adam turns the noise in a gradient that is nearly zero into a full step, so the gradients decide.
+        is_stepped = any(a[key].value.stepped or a[key].value.kind == "optimizer-state" for key in keys)
+        gap = math.hypot(*(_distance(a[key].value.sample, b[key].value.sample) for key in keys))
+        move = math.hypot(*(_distance(a[key].value.sample, before[key].value.sample) for key in keys if key in before))
+        near = gap <= allowance * _STATE_NOISE * move or (is_stepped and not same_gradients)
+        yield Difference(step, STATE, allowance > 0 and near, keys=keys)
+
+
+def _distance(a: list[float] | None, b: list[float] | None) -> float:
+    gaps = (one - other for one, other in zip(a or (), b or (), strict=False))
+    return _size(list(gaps))
+
+
+def _size(numbers: list[float]) -> float:
+    return math.hypot(*filter(math.isfinite, numbers))

@@ -1,0 +1,18 @@
+"""Which differences between trials matter."""
+
+from ..base.results import Trial
+from ..base.text import MIB
+
+
+def tolerance(fresh: Trial) -> int:
+    """Below this a difference is not worth a finding: 0.5%, and on CUDA at least the allocator's smallest segment."""
+    floor = 2 * MIB if fresh.peak_reserved_bytes is not None else 4096
+    return max(floor, (fresh.peak_allocated_bytes or 0) // 200)
+
+
+def cost(trial: Trial) -> int:
+    """What a trial is ranked by: its extra need, where that is known."""
+    if trial.extra_needed_bytes is not None:
+        return trial.extra_needed_bytes
+    # Reserving less than a fresh start does not make up for allocating more.
+    return max(trial.extra_allocated_bytes or 0, trial.extra_reserved_bytes or 0)

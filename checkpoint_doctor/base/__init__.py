@@ -1,0 +1,1 @@
+"""Plain data, errors and text, which every part uses."""

@@ -1,0 +1,97 @@
+"""Resuming from the newest checkpoint that every rank can use."""
+
+import json
+import re
+import warnings
+from collections.abc import Callable
+
+from ...base.errors import CheckpointError, DamagedError, TooNewError, UnreadableError, UsageError, is_failed_read
+from ...base.text import listing
+from ..formats.layouts.folders import checkpoints_in as checkpoints_by_content
+from ..formats.reader import read_whole_index
+from ..formats.readers.folder_files import StoredFolder
+from ..live.ranks import RankGroup
+from ..resume.job import Resumed
+from ..storage import entries
+from ..storage.paths import join
+from .folder import RunFolder, Saved
+
+_NAMED_LIKE_ONE = re.compile(r".*\.(pt|pth|ckpt|pth\.tar)|checkpoint[-_]\d+|global_step\d+")
+# What was set aside, or was never finished.
+_NO_RUN = re.compile(r"\..*|tmp-checkpoint.*|.*\.(tmp|part|partial)")
+
+
+def checkpoints_in(folder: RunFolder, collective: bool) -> list[Saved]:
+    """Newest first, as rank 0 sees them. Raises if the folder has none, but holds a run that was saved otherwise."""
+    ranks = RankGroup(collective)
+    with ranks.all_or_none():
+        found = folder.newest_first() if ranks.writes else []
+        if ranks.writes and not found:
+            _refuse_another_run(folder.path)
+        raw = ranks.broadcast(json.dumps([[saved.step, saved.is_finite] for saved in found]).encode())
+    return [Saved(*fields) for fields in json.loads(raw)]
+
+
+def _refuse_another_run(path: str) -> None:
+    """Weights alone are no run. What cannot be read may be one."""
+    if not entries.is_folder(path):
+        return
+    folder = StoredFolder(path)
+    for name in sorted({*checkpoints_by_content(folder), *filter(_NAMED_LIKE_ONE.fullmatch, folder.names)}):
+        if _NO_RUN.fullmatch(name) or Saved.named(name):
+            continue
+        try:
+            index = read_whole_index(join(path, name))
+        except (DamagedError, UnreadableError) as error:
+            raise type(error)(
+                f"{path} may hold a run, which would start again. To do that, move {name} away. {error}"
+            ) from None
+        if index.with_role("optimizer"):
+            raise UsageError(
+                f"{index.path} was not written by a Checkpointer, so its step is not known, and the run would start "
+                "again. To go on from it, call safe_resume on it, set checkpoints.step and call checkpoints.save(), "
+                "once. To start again, give another folder."
+            )
+
+
+def resume_newest(
+    folder: RunFolder, found: list[Saved], resume: Callable[[str], Resumed], collective: bool, check_finite: bool
+) -> tuple[Saved, Resumed]:
+    faults = []
+    for saved in found:
+        path = folder.path_of(saved)
+        if check_finite and not saved.is_finite:
+            faults.append(f"{path} holds NaN or Inf. If it does so on purpose, pass check_finite=False.")
+            continue
+        try:
+            resumed = resume(path)
+        except Exception as error:
+            if not _all_blame_the_checkpoint(error, collective):
+                raise
+            folder.note_damaged(saved)
+            faults.append(str(error))
+            continue
+        for fault in faults:
+            warnings.warn(f"Resumed from {saved.name}, since a later checkpoint is unusable: {fault}", stacklevel=3)
+        return saved, resumed
+    raise DamagedError(
+        f"{folder.path} has checkpoints, but none can be used: {listing([saved.name for saved in found])}. To start "
+        f"the run again, move them away. The newest: {faults[0]}"
+    )
+
+
+def _all_blame_the_checkpoint(error: Exception, collective: bool) -> bool:
+    """A rank that was only told of another's failure has a plain CheckpointError, and no opinion."""
+    opinion = b""
+    if type(error) is not CheckpointError:
+        opinion = b"yes" if _is_damage(error) else b"no"
+    ranks = RankGroup(collective)
+    with ranks.all_or_none():
+        opinions = set(ranks.gather(opinion)) - {b""}
+        return ranks.broadcast(b"yes" if opinions == {b"yes"} else b"no") == b"yes"
+
+
+def _is_damage(error: Exception) -> bool:
+    """Going back a checkpoint loses work. It is no answer to a wrong model, a refused read or too old a release."""
+    is_of_its_bytes = isinstance(error, DamagedError | UnreadableError) and not isinstance(error, TooNewError)
+    return is_of_its_bytes and not is_failed_read(error)

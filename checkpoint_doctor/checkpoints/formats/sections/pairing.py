@@ -1,0 +1,53 @@
+"""Which saved weight each entry of an optimizer's state belongs to."""
+
+from collections import defaultdict, deque
+from collections.abc import Hashable
+from typing import Any
+
+from ...index import DenseTensor, Index, SavedTensor, Section
+from ...keys import unwrapped
+from ...optimizer_kinds import COUNTER_KEYS, PARAMETER_SHAPED_KEYS, saved_names
+
+
+def view_identity(tensor: SavedTensor) -> Hashable:
+    """Equal for tied weights."""
+    if isinstance(tensor, DenseTensor) and tensor.storage is not None:
+        return tensor.storage, tensor.offset, tensor.shape, tensor.stride
+    return tensor
+
+
+def distinct_weights(section: Section) -> dict[str, SavedTensor]:
+    first: dict[Hashable, tuple[str, SavedTensor]] = {}
+    for key, value in section.state.items():
+        if isinstance(value, SavedTensor) and isinstance(key, str):
+            first.setdefault(view_identity(value), (key, value))
+    return dict(first.values())
+
+
+def moments(entry: object) -> dict[Any, SavedTensor]:
+    items = entry.items() if isinstance(entry, dict) else ()
+    return {key: value for key, value in items if isinstance(value, SavedTensor) and key not in COUNTER_KEYS}
+
+
+def parameter_shape(entry: object) -> tuple[int, ...] | None:
+    """The shape of the parameter that an entry of an optimizer's state is for, where the entry shows it."""
+    return next((moment.shape for key, moment in moments(entry).items() if key in PARAMETER_SHAPED_KEYS), None)
+
+
+def pair_state(index: Index, optimizer: Section, weights: dict[str, SavedTensor]) -> dict[Any, str]:
+    """Saved id to weight's key: by name where names were saved, and otherwise the next weight of the same shape."""
+    by_name = {unwrapped(key): key for key in weights}
+    by_shape: dict[tuple[int, ...], deque[str]] = defaultdict(deque)
+    for key, weight in weights.items():
+        if not key.endswith(("running_mean", "running_var")) and ("float" in weight.dtype or "complex" in weight.dtype):
+            by_shape[weight.shape].append(key)
+    recorded = index.parameter_names(optimizer)
+    pairs = {}
+    for number, group in enumerate(optimizer.state["param_groups"]):
+        for saved_id, name in zip(group["params"], saved_names(group, number, recorded), strict=True):
+            state = moments(optimizer.state["state"].get(saved_id))
+            if isinstance(name, str) and unwrapped(name) in by_name:
+                pairs[saved_id] = by_name[unwrapped(name)]
+            elif state and (same_shape := by_shape[max(state.values(), key=lambda value: value.numel).shape]):
+                pairs[saved_id] = same_shape.popleft()
+    return pairs

@@ -1,0 +1,1 @@
+"""Writing a checkpoint's index out as a new file, without torch."""

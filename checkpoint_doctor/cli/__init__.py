@@ -1,1 +1,0 @@
-"""One module a command. The only place that prints errors and exits."""

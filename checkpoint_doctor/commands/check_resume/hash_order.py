@@ -1,0 +1,75 @@
+"""Explains a resume that depends on the order of a set of strings, which is another in each process."""
+
+import math
+
+from ...analysis.state_diff import causes
+from ...analysis.state_diff.followed import Followed
+from ...analysis.state_diff.naming import Entry, Key
+from ...analysis.state_diff.ranks import RankCheck
+from ...analysis.state_diff.state import differs_in
+from ...analysis.state_diff.steps import GRADIENT_NOISE, INPUTS, Difference, compare_steps, first_real, gradient_gap
+from ...analysis.state_diff.wording import Explained
+from ...base.findings import finding
+from ...base.results import Lost
+from ...base.text import listing
+from ...recording.state_events import Update
+
+_SAME_LOSS = 1e-4
+
+
+def is_beyond_chance(first: Difference, run: Followed) -> bool:
+    """On a GPU, noise may pass for a real difference in the later steps of one run and not of the next."""
+    return first.step == 1 or first.in_batch or not run.updates[0].on_gpu
+
+
+def effect_of_order(one: Followed, other: Followed) -> str | None:
+    """The kind of what differs between two resumed runs with different hash seeds. None for the order of a sum."""
+    first = first_real(compare_steps(one, other))
+    if first is None:
+        return None
+    if first.what == INPUTS and first.in_batch:
+        return "attribute" if any(_is_renumbered(key, one, other) for key in one.first) else "data"
+    return None if all(map(_differ_only_in_last_digits, one.updates, other.updates)) else "attribute"
+
+
+def _differ_only_in_last_digits(a: Update, b: Update) -> bool:
+    # A backward pass may start from a tensor that is no scalar, and then there is no loss to go by.
+    same_losses = all(math.isclose(x, y, rel_tol=_SAME_LOSS) for x, y in zip(a.losses, b.losses, strict=False))
+    return same_losses and gradient_gap(a, b) < GRADIENT_NOISE
+
+
+def lost_to_order(check: RankCheck) -> list[Explained]:
+    kind = effect_of_order(check.resumed, check.reordered) if check.reordered else None
+    if kind is None:
+        return []
+    names = [entry.name for entry in _reordered_tables(check)]
+    shown = f" It decides {listing(f'`{name}`' for name in names)}." if names else ""
+    message = (
+        "Training depends on the order of a set of strings, or on their hash, which is another in each Python "
+        f"process.{shown} The resumed run trains differently when only PYTHONHASHSEED is changed."
+    )
+    fix = "Use sorted(...) where a set becomes a list or gets numbered. Or save the result, and load it when resuming."
+    name = names[0] if names else "PYTHONHASHSEED"
+    lost = Lost(name, kind, None, "one order", "another order", causes.HASH_ORDER)
+    code = "runs-diverge" if kind == "data" else "state-lost"
+    return [Explained(lost, [finding(code, message, fix, None, None, name)])]
+
+
+def _reordered_tables(check: RankCheck) -> list[Entry]:
+    """The lists and numberings that training never changes, and that the hash seed does."""
+    assert check.reordered is not None
+    same, other = check.resumed, check.reordered
+    return [
+        entry
+        for key, entry in same.first.items()
+        if entry.holder.is_users and check.fresh.is_constant(key)
+        if _is_renumbered(key, same, other) or (_is_list(entry) and differs_in(key, same.first, other.first))
+    ]
+
+
+def _is_list(entry: Entry) -> bool:
+    return entry.value.shape is None and entry.value.digest.startswith(("[", "#"))
+
+
+def _is_renumbered(key: Key, one: Followed, other: Followed) -> bool:
+    return key in other.first and one.first[key].value.numbering != other.first[key].value.numbering

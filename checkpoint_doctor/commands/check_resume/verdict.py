@@ -1,0 +1,187 @@
+"""Judges one resume, over all its ranks."""
+
+import dataclasses
+
+from ...analysis.state_diff.causes import SHARED_BY_RANKS
+from ...analysis.state_diff.doubts import ended_early, explain_unsettled
+from ...analysis.state_diff.ranks import WHOLE_KINDS, RankCheck, Unsettled, compared_names
+from ...analysis.state_diff.state import KINDS
+from ...analysis.state_diff.steps import compare_steps, first_real
+from ...analysis.state_diff.suspects import comes_with_the_batch
+from ...analysis.state_diff.wording import Explained
+from ...base.findings import Finding, by_importance, finding
+from ...base.results import Lost, ResumeCheck
+from ...base.text import counted, listing
+from ...recording.state_events import Raised
+from .losses import losses_of
+
+
+def judge(checks: list[RankCheck], failure: str | None, repeats: bool) -> ResumeCheck:
+    """`failure` is why the resume command failed, if it did. `repeats` is false if a second resumed run differed."""
+    first = checks[0]
+    assert first.fresh.stretch is not None
+    saved_at = first.fresh.stretch.steps_done
+    result = ResumeCheck(saved_at_step=saved_at)
+    result.steps_compared = min(_steps_compared(check) for check in checks)
+    result.compared = compared_names(first.fresh.first or first.fresh.at_save, first.resumed.first)
+    _gather(result, {check.rank: losses_of(check, checks) for check in checks})
+    differences = [check.differences for check in checks]
+    differences += [compare_steps(check.fresh, check.reordered) for check in checks if check.reordered]
+    real = list(filter(None, map(first_real, differences)))
+    if counting := real or [item for check in checks if check.convicted for item in check.differences]:
+        result.first_divergent_step = saved_at + min(difference.step for difference in counting)
+    if failure:
+        result.findings.append(_failure(checks, failure, result))
+    elif real and not result.lost:
+        result.findings.append(_unexplained(checks, saved_at, repeats))
+    unsettled = _unsettled(result, checks)
+    result.findings += [explain_unsettled(item, check) for check, item in unsettled if not item.is_untried]
+    result.findings = by_importance(result.findings)
+    result.exact, result.verdict = _conclusion(result, checks, failure, repeats)
+    result.notes = _notes(result, checks)
+    return result
+
+
+def _is_state(lost: Lost) -> bool:
+    return lost.kind not in WHOLE_KINDS or lost.cause == SHARED_BY_RANKS
+
+
+def _unsettled(result: ResumeCheck, checks: list[RankCheck]) -> list[tuple[RankCheck, Unsettled]]:
+    """Each once, and none that is named as lost."""
+    found = {item.unlike.name: (check, item) for check in reversed(checks) for item in check.unsettled}
+    return [item for name, item in found.items() if all(lost.name != name for lost in result.lost)]
+
+
+def _steps_compared(check: RankCheck) -> int:
+    return max((one.step for one, _ in zip(check.fresh.updates, check.resumed.updates, strict=False)), default=0)
+
+
+def _gather(result: ResumeCheck, by_rank: dict[int, list[Explained]]) -> None:
+    """Each loss once, with the ranks that have it."""
+    merged: dict[tuple[str, str, str], Explained] = {}
+    for rank, losses in by_rank.items():
+        for item in losses:
+            merged.setdefault((item.lost.name, item.lost.kind, item.lost.cause), item).lost.ranks.append(rank)
+    for item in sorted(merged.values(), key=lambda item: KINDS.index(item.lost.kind)):
+        result.lost.append(item.lost)
+        ranks = item.lost.ranks
+        only = f"On rank{'s' * (len(ranks) > 1)} {listing(ranks)} only: " if len(ranks) < len(by_rank) else ""
+        result.findings += [dataclasses.replace(found, message=only + found.message) for found in item.findings]
+
+
+def _failure(checks: list[RankCheck], failure: str, result: ResumeCheck) -> Finding:
+    raised = next((event for check in checks for event in check.resumed.process.all(Raised)), None)
+    message = f"The resumed run raised {raised.message}" if raised else f"The resumed run failed: {failure}"
+    if state := [item.name for item in result.lost if _is_state(item)]:
+        fix = f"Put `{state[0]}` right first. It differed from the fresh run's when this happened."
+    elif raised and raised.location and not checks[0].resumed.first:
+        fix = f"It failed at {raised.location}, before its first step. Make what is loaded there fit what was saved."
+    else:
+        fix = "No state that was compared explains this. Run the resume command by itself to see the whole error."
+    return finding("state-lost", message, fix, None, raised.location if raised else None)
+
+
+def _unexplained(checks: list[RankCheck], saved_at: int, repeats: bool) -> Finding:
+    difference = min(filter(None, (first_real(check.differences) for check in checks)), key=lambda item: item.step)
+    what = f"`{''.join(difference.keys[0])}`" if difference.keys else f"the {difference.what}"
+    message = (
+        f"The runs diverge at step {saved_at + difference.step:,}, first in {what}, though no state that was "
+        "compared explains it."
+    )
+    if not repeats:
+        message += " Two runs of the resume command also differ from each other."
+        return finding("runs-diverge", message, "Seed every generator, and turn on deterministic algorithms.")
+    labels = [
+        item for check in checks for item in check.subtraction.suspects if comes_with_the_batch(item, check.fresh)
+    ]
+    if labels:
+        name = labels[0].name
+        message += f" `{name}`, which comes with each batch, differs."
+        return finding("runs-diverge", message, f"Look at how `{name}` is made, and at any numbering of classes.")
+    fix = (
+        "Look at the labels, at arguments that differ between the two commands, and at state that is held in a "
+        "generator function, an iterator, a worker process or compiled code."
+    )
+    return finding("runs-diverge", message, fix)
+
+
+def _conclusion(
+    result: ResumeCheck, checks: list[RankCheck], failure: str | None, repeats: bool
+) -> tuple[bool | None, str]:
+    after = f"after step {result.saved_at_step:,}"
+    state = [f"`{item.name}`" for item in result.lost if _is_state(item)]
+    if state:
+        fails = ", and the resumed run fails" if failure else ""
+        return False, f"The resume {after} loses state: {listing(dict.fromkeys(state))}{fails}."
+    if failure:
+        return False, f"The resume {after} fails."
+    if not result.steps_compared:
+        return (
+            None,
+            f"The weights and the optimizer's state are restored {after}. Whether the resume is exact cannot be told.",
+        )
+    unsettled = listing(f"`{item.unlike.name}`" for _, item in _unsettled(result, checks))
+    doubt = f"Not shown to be harmless: the difference in {unsettled}."
+    if result.lost:
+        kinds = {item.kind for item in result.lost}
+        what = " and ".join(text for kind, text in (("data", "batches"), ("rng", "random numbers")) if kind in kinds)
+        if unsettled:
+            return False, f"The run is not the same {after}: it gets other {what}. {doubt}"
+        return False, f"The state is whole {after}, but the run is not the same: it gets other {what}."
+    if step := result.first_divergent_step:
+        sentence = f"The state that was compared is whole {after}, but the runs diverge at step {step:,}."
+        return (False if repeats else None), f"The runs diverge at step {step:,}. {doubt}" if unsettled else sentence
+    if unsettled:
+        return None, f"Whether the resume {after} is exact cannot be told. {doubt}"
+    if any(map(ended_early, checks)):
+        ends = f"It ends after {counted(result.steps_compared, 'step')}, where the fresh run goes on."
+        return None, f"Whether the resume {after} is exact cannot be told. {ends}"
+    following = counted(result.steps_compared, "step")
+    if any(check.differences for check in checks):
+        return (
+            True,
+            f"The resume is exact: the state {after} agrees bit for bit, and the next {following} to within rounding.",
+        )
+    return True, f"The resume is exact: the state {after} and the next {following} agree bit for bit."
+
+
+def _notes(result: ResumeCheck, checks: list[RankCheck]) -> list[str]:
+    notes = []
+    first = checks[0]
+    if not first.fresh.updates:
+        notes.append(
+            "The fresh command ended with its save, so no step could be compared, nor the generators, the data or "
+            "loose values. Let it train past a save."
+        )
+    if first.fresh.first and first.resumed.first:
+        named = {item.name for item in result.lost} | {item.unlike.holder for item in first.unsettled}
+        named |= {item.unlike.name for item in first.unsettled}
+        lasting = [item for item in first.lasting if item.name not in named]
+        if lasting and result.steps_compared and not first_real(first.differences):
+            notes.append(
+                f"These differ too, but changed nothing in {counted(result.steps_compared, 'step')}: "
+                f"{listing((f'`{item.name}`' for item in lasting), 8)}."
+            )
+        other_batch = any(item.in_batch and item.step == 1 and not item.is_rounding for item in first.differences)
+        if other_batch and result.lost and all(map(_is_state, result.lost)):
+            notes.append(
+                "The first resumed step also gets other inputs, which may be made from what was lost. Check again "
+                "once that is restored."
+            )
+        if unused := [item.holder for item in first.subtraction.unused if item.holder not in named]:
+            notes.append(
+                f"These modules differ, but neither ran nor changed: {listing(f'`{name}`' for name in unused)}."
+            )
+    if untried := [f"`{item.unlike.name}`" for _, item in _unsettled(result, checks) if item.is_untried]:
+        notes.append(f"These differ too, and it could not be told whether they affect training: {listing(untried, 8)}.")
+    if any(item.is_rounding for check in checks for item in check.differences) and result.exact:
+        notes.append(
+            "The later steps differ by rounding, as they do between any two runs whose kernels add in no fixed order."
+        )
+    partial = [entry for entry in first.fresh.first.values() if entry.value.is_partial]
+    if partial:
+        names = listing(f"`{entry.name}`" for entry in partial)
+        notes.append(f"These are so large that only their size and their beginning were compared: {names}.")
+    if not all(check.fresh.is_complete and check.resumed.is_complete for check in checks):
+        notes.append("The script holds more objects than the search follows, so some loose values were not compared.")
+    return notes

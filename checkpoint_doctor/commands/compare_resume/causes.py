@@ -1,0 +1,177 @@
+"""Why a resumed run allocates and needs more than a fresh one."""
+
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ...analysis import allocator
+from ...analysis.config_diff import Pair
+from ...analysis.memory_diff.shares import Peaks, Share, as_cause, shares_between, shares_until_failure
+from ...analysis.memory_diff.subtraction import peaks_of
+from ...analysis.need.replayed import Replayed, load_spans
+from ...analysis.tolerance import tolerance
+from ...base.findings import Finding, finding
+from ...base.results import Cause, Trial
+from ...base.strategies import AS_WRITTEN
+from ...base.text import capitalised, format_size, listing
+from ...recording.memory_events import CHECKPOINT, FIRST_STEP, OPTIMIZER_STATE, STARTUP, STEPPED, TRAINING
+from ...recording.reader import Process
+from .evidence import Evidence, Measured
+
+# Known causes that are only a part of a ledger's row: the words, the fix, and that row's category.
+_HELD = {
+    "optimizer-state-cast": (
+        "optimizer state was cast while loading, and the dict still holds the other copy",
+        "Release the dict after its last use, or use safe_resume(), which casts as it streams.",
+        CHECKPOINT,
+    ),
+    "step-on-device": (
+        "the optimizer's step counters were moved to the GPU, so each step waits for it to read them",
+        'Load with map_location="cpu" and let load_state_dict place the state, or use safe_resume().',
+        OPTIMIZER_STATE,
+    ),
+    "file-mapped": (
+        "the optimizer's state keeps the whole file mapped",
+        "Load without mmap, or use safe_resume(), which leaves no tensor backed by the file.",
+        None,
+    ),
+}
+
+
+def allocated_causes(measured: Measured, fresh: Measured) -> list[Cause]:
+    """They add up to the difference in peak allocated, but for the rounding of CUDA's blocks, which is layout."""
+    return [as_cause(share) for share in shares_against_fresh(measured, fresh) if share.code != "allocator-layout"]
+
+
+def shares_against_fresh(measured: Measured, fresh: Measured) -> list[Share]:
+    """For a run that did not finish, they are only what it held when it stopped."""
+    pair = Pair(measured.process, fresh.process)
+    if measured.trial.status != "ok":
+        return shares_until_failure(pair, _peaks(measured), _peaks(fresh))
+    shares = shares_between(pair, _peaks(measured), _peaks(fresh))
+    for code, nbytes in measured.held.items():
+        shares = _set_apart(shares, code, nbytes - fresh.held.get(code, 0), measured.load_location)
+    return [share for share in shares if share.bytes]
+
+
+def _peaks(measured: Measured) -> Peaks:
+    trial, peaks = measured.trial, peaks_of(measured.process)
+    if trial.training_peak_bytes is not None and FIRST_STEP not in peaks:
+        peaks[TRAINING] = trial.training_peak_bytes
+    # A workload's trial has stages instead of spans. What is higher than all of its steps came before them.
+    if (trial.peak_allocated_bytes or 0) > max(peaks.values(), default=0):
+        peaks[STARTUP] = trial.peak_allocated_bytes or 0
+    return peaks
+
+
+def _set_apart(shares: list[Share], code: str, nbytes: int, location: str | None) -> list[Share]:
+    """Gives some bytes their own code, and takes them from the share that had them."""
+    what, fix, category = _HELD[code]
+    sources = [share for share in shares if category and share.category == category]
+    sources += [share for share in shares if share.code == "unexplained"]
+    if not nbytes or not sources:
+        return shares
+    source = sources[0]
+    rest = [dataclasses.replace(item, bytes=item.bytes - nbytes) if item is source else item for item in shares]
+    return [*rest, Share(code, nbytes, what, fix, location, source.holder)]
+
+
+def cause_findings(evidence: Evidence, fresh: Trial, resumes: list[Trial]) -> Iterator[Finding]:
+    """One finding for each cause that has none yet, at its size in the first trial that shows it.
+
+    Between runs that did different work, only a variable that one has and the other lacks is a cause.
+    """
+    by_cause: dict[tuple[object, ...], dict[str, Share]] = {}
+    for measured, trial in zip(evidence.resumes, resumes, strict=True):
+        for share in shares_against_fresh(measured, evidence.fresh):
+            is_cause = _is_worth_saying(share, trial, fresh)
+            if evidence.not_comparable:
+                is_cause = share.is_one_sided and share.bytes > tolerance(fresh)
+            if is_cause and not _is_known(share, evidence.findings):
+                # Strategies differ only in how they load, so each kind of cause is said once for them all.
+                key = (share.code, share.what) if trial.strategy == AS_WRITTEN else (share.code,)
+                by_cause.setdefault(key, {}).setdefault(trial.strategy, share)
+    for shares in by_cause.values():
+        first = next(iter(shares.values()))
+        sizes = listing((f"{name} ({format_size(share.bytes)})" for name, share in shares.items()), 8)
+        if AS_WRITTEN in shares:
+            sizes = format_size(first.bytes)
+        message = f"{capitalised(first.what)}: {sizes}."
+        yield finding(first.code, message, first.fix, first.bytes, first.location, first.holder)
+
+
+def _is_known(share: Share, findings: list[Finding]) -> bool:
+    alike = [item for item in findings if item.code == share.code]
+    # A run has at most one of each of these.
+    if share.code in ("load-peak", "step-on-device"):
+        return bool(alike)
+    return any(item.location == share.location and item.severity != "info" for item in alike)
+
+
+def _is_worth_saying(share: Share, trial: Trial, fresh: Trial) -> bool:
+    if share.code == "step-on-device":
+        # It costs time, however small it is.
+        return share.bytes > 0
+    least = tolerance(fresh)
+    # A higher peak elsewhere in the fresh run, such as an evaluation of its own, can hide a gap in training.
+    trains_higher = (trial.training_peak_bytes or 0) - (fresh.training_peak_bytes or 0) > least
+    return share.bytes > least and (not trial.removes_extra or trains_higher)
+
+
+@dataclass(frozen=True)
+class LayoutParts:
+    """How much more of the resumed run's need is free memory that the allocator cannot use, by cause."""
+
+    load_bytes: int
+    # Of evaluations that the two runs do not share.
+    evaluation_bytes: int
+    evaluation_location: str | None
+
+
+def layout_parts(resumed: tuple[Process, Replayed], fresh: tuple[Process, Replayed]) -> LayoutParts:
+    evaluate_alike = _evaluations(resumed[1].trace).keys() == _evaluations(fresh[1].trace).keys()
+    by_evaluation, by_load = [], []
+    for process, run in (resumed, fresh):
+        slack = _slack(run.requests, run.need)
+        requests = run.requests
+        if not evaluate_alike:
+            for spans in _evaluations(run.trace).values():
+                for start, end in spans:
+                    requests = allocator.without_span(requests, start, end)
+        without_evaluation = slack if requests is run.requests else _slack(requests)
+        unloaded = _without_loads(process, run, requests)
+        by_evaluation.append(slack - without_evaluation)
+        by_load.append(0 if unloaded is requests else without_evaluation - _slack(unloaded))
+    location = resumed[1].event.evaluation_location or fresh[1].event.evaluation_location
+    return LayoutParts(by_load[0] - by_load[1], by_evaluation[0] - by_evaluation[1], location)
+
+
+def _slack(requests: allocator.Requests, need: allocator.Need | None = None) -> int:
+    """What a program needs beyond its tensors."""
+    return (need or allocator.find_need(requests)).needed_bytes - allocator.peak_live_bytes(requests)
+
+
+def _evaluations(trace: allocator.Trace) -> dict[int, list[tuple[int, int]]]:
+    """Where each evaluation begins and ends, by the number of steps before it."""
+    spans: dict[int, list[tuple[int, int]]] = {}
+    steps, began = 0, None
+    for name, position in trace.marks:
+        steps += name == STEPPED
+        if name == "evaluation":
+            began = position
+        elif began is not None and name in ("forward", "backward", "optimizer"):
+            spans.setdefault(steps, []).append((began, position))
+            began = None
+    return spans
+
+
+def _without_loads(process: Process, run: Replayed, requests: allocator.Requests) -> allocator.Requests:
+    """The program that loads nothing, and so makes its optimizer's state in its first step."""
+    spans = load_spans(process, run.trace)
+    first_update = next((position for name, position in run.trace.marks if name == "optimizer"), None)
+    if not spans or first_update is None:
+        return requests
+    needed = {*run.event.weights, *run.event.optimizer_state}
+    loaded = {position for start, end in spans for position in range(start, end)} - needed
+    early_state = [position for position in run.event.optimizer_state if position < first_update]
+    return allocator.made_later(allocator.without_allocations(requests, loaded), early_state, first_update)

@@ -1,0 +1,244 @@
+"""Tries the fixes of a user's resume command."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from ...analysis.processes import checkpoint_loads, device_of, node_host_peak, noticeable_bytes
+from ...analysis.tolerance import tolerance
+from ...base.results import Comparison, Trial
+from ...base.secrets import LEFT_OUT, command_text, hide_in_command, hide_secrets, without_secrets
+from ...base.strategies import select
+from ...fixes.edits.files import NoEdit
+from ...fixes.edits.patch import Patch, patch_of
+from ...fixes.edits.rewrite import rewritten
+from ...fixes.edits.script import Script, ScriptLoad
+from ...fixes.empty_cache import EmptyCache
+from ...fixes.expandable_segments import SETTING, ExpandableSegments, allocator_settings
+from ...fixes.fix import Fix
+from ...fixes.late_placement import LatePlacement
+from ...fixes.release import Release
+from ...fixes.run import Run, RunExpandable
+from ...fixes.table import FIXES, RESUME_FIXES
+from ...launch import recorded
+from ...launch.commands import as_command
+from ...recording.events import CallStack, OutOfMemory, Retained, Step
+from ...recording.reader import Process
+from ..reruns import Reruns
+from .command_runs import CommandRuns, process_of
+from .commands import compare_commands
+from .evidence import Evidence, Measured, measure_command
+from .extra import against_fresh
+from .verdict import best_edit, helps, judge, reconcile
+
+
+@dataclass
+class Proposal:
+    fix: Fix
+    # What the user would type in place of the resume command.
+    command: list[str] | None = None
+    # The new contents of each file that it changes, by path.
+    edited: dict[str, bytes] = field(default_factory=dict)
+    patch: Patch | None = None
+    # Why it cannot be tried.
+    impossible: str | None = None
+
+    @property
+    def code(self) -> str:
+        """As the report shows it. `patch` skips the lines before a diff."""
+        lines = [command_text(self.command)] if self.command else []
+        text = self.patch.text if self.patch else ""
+        if hide_secrets(text) != text or (self.command and hide_in_command(self.command) != self.command):
+            lines.append(LEFT_OUT)
+        if self.patch:
+            if self.patch.folder != working_folder():
+                lines.append(f"# Paths are relative to {self.patch.folder}")
+            lines.append(self.patch.text)
+        return "\n".join(lines)
+
+
+def working_folder() -> str:
+    return os.path.realpath(os.getcwd())
+
+
+def propose(fix: Fix, script: Script, resume: list[str]) -> Proposal:
+    proposal = Proposal(fix, fix.command(resume))
+    try:
+        if proposal.command is None and not script.loads:
+            raise NoEdit("no call of torch.load or safetensors was seen to load the checkpoint")
+        changes = fix.edit(script)
+        if changes:
+            edited = rewritten(changes)
+            proposal.edited = {file.path: data for file, data in edited.items()}
+            proposal.patch = patch_of(edited, script.working_folder)
+    except NoEdit as reason:
+        proposal.impossible = str(reason)
+    return proposal
+
+
+def script_of(resumed: Process, fresh: Process) -> Script:
+    """From the two unchanged runs. The fresh one shows where training begins if the other never got there."""
+    backward = [stack for process in (fresh, resumed) for stack in process.all(CallStack) if stack.call == "backward"]
+    loads = _loads_of(resumed)
+    # Pretrained weights that both runs load are no part of the resume.
+    common = {(load.stack.location, load.stack.path) for load in _loads_of(fresh)}
+    own = [load for load in loads if (load.stack.location, load.stack.path) not in common]
+    return Script(own or loads, backward[-1] if backward else None, working_folder())
+
+
+def _loads_of(process: Process) -> list[ScriptLoad]:
+    stacks = [stack for stack in process.all(CallStack) if stack.call != "backward"]
+    retained = {event.load: event for event in process.all(Retained)}
+    loads = []
+    for event in checkpoint_loads(process):
+        stack = next((item for item in stacks if (item.location, item.path) == (event.location, event.path)), None)
+        if stack is None:
+            continue
+        load = ScriptLoad(stack, is_to_gpu=any(device != "cpu" for device in event.bytes))
+        kept = retained.get(event.number)
+        if kept and kept.bytes.get(device_of(process) or "", 0) >= noticeable_bytes(process):
+            load.kept_bytes, load.holders = sum(kept.bytes.values()), kept.holders
+        loads.append(load)
+    # A load that itself ran out of memory has a stack, but no event.
+    failure = process.last(OutOfMemory)
+    is_unrecorded = stacks and not any(load.stack is stacks[-1] for load in loads)
+    if failure and is_unrecorded and stacks[-1].location == failure.location:
+        loads.append(ScriptLoad(stacks[-1], is_to_gpu=True))
+    return loads
+
+
+def compare_and_fix(
+    runs: CommandRuns,
+    fresh: str | Sequence[str],
+    resume: str | Sequence[str],
+    chosen: list[str],
+    on_diagnosis: Callable[[Comparison], None] | None = None,
+) -> Comparison:
+    fresh_words, resume_words = as_command(fresh), as_command(resume)
+    known = [fix.name for fix in RESUME_FIXES]
+    fixes = [FIXES[name] for name in select(chosen, known, known, always=[])]
+    runs.expected = 2 + len(fixes)
+    evidence, written = compare_commands(runs, fresh_words, resume_words)
+    as_written = against_fresh(evidence.resumes[0], evidence.fresh)
+    can_compare = evidence.fresh.trial.status == "ok" and as_written.status != "failed" and not evidence.not_comparable
+    if not can_compare or (as_written.removes_extra and not chosen):
+        return reconcile(judge(evidence))
+    if on_diagnosis:
+        on_diagnosis(without_secrets(reconcile(judge(evidence))))
+
+    script = script_of(evidence.resumes[0].process, evidence.fresh.process)
+    proposals = in_order_of_effort([_proposal(fix, script, resume_words, evidence.device) for fix in fixes])
+    _Trials(runs, resume_words, evidence, written).try_each(proposals, script, every_one=bool(chosen))
+    result = judge(evidence)
+    # Only an edit that needs nothing else, and that `patch` will take in the working folder.
+    patches = {
+        proposal.fix.name: proposal.patch.text
+        for proposal in proposals
+        if proposal.patch and not proposal.command and proposal.patch.folder == working_folder()
+    }
+    # With its secret left out it would not apply.
+    patches = {name: text for name, text in patches.items() if hide_secrets(text) == text}
+    if edit := best_edit(result, patches):
+        result.patch = patches[edit.strategy]
+    return reconcile(result)
+
+
+def _proposal(fix: Fix, script: Script, resume: list[str], device: str) -> Proposal:
+    if fix.needs_cuda and device != "cuda":
+        return Proposal(fix, impossible="needs a CUDA GPU")
+    return propose(fix, script, resume)
+
+
+def in_order_of_effort(proposals: list[Proposal]) -> list[Proposal]:
+    """A variable alone asks less than `run` with that variable, and either asks less than any edit."""
+
+    def effort(proposal: Proposal) -> int:
+        if type(proposal.fix) is Run:
+            return 0
+        if isinstance(proposal.fix, ExpandableSegments) and proposal.command and not proposal.patch:
+            return 1
+        return 2
+
+    return sorted(proposals, key=effort)
+
+
+def why_needless(
+    proposal: Proposal, script: Script, tried: Mapping[str, Trial], written: Trial, fresh: Trial
+) -> str | None:
+    """Each trial costs a start-up of the user's trainer. This says why one cannot tell anything new, if so."""
+    fix = proposal.fix
+    for name, trial in tried.items():
+        # Once a command has closed the gap, the smallest edit that does so is still worth knowing.
+        is_edit = FIXES[name].command([]) is None
+        if trial.removes_extra and (is_edit or proposal.command):
+            return f"{name} closes the gap, and asks less"
+    if isinstance(fix, ExpandableSegments | RunExpandable) and SETTING in (allocator_settings(os.environ) or ""):
+        return "expandable segments are on already"
+    if isinstance(fix, LatePlacement) and (run := tried.get(Run.name)) and not run.removes_extra:
+        helping = [name for name, trial in tried.items() if trial.status == "ok" and helps(trial, written, fresh)]
+        # Where a library loads, this is the only edit there is, so it is worth having even if it only helps.
+        if Run.name not in helping or any(FIXES[name].command([]) is None for name in helping):
+            return f"it does what {Run.name} does, which does not close the gap"
+    if isinstance(fix, EmptyCache):
+        if not any(load.is_to_gpu for load in script.loads):
+            return "nothing is loaded to the GPU"
+        released = tried.get(Release.name)
+        if released and (released.status == "failed" or (released.extra_allocated_bytes or 0) > tolerance(fresh)):
+            return f"an empty cache cannot help where {Release.name} does not"
+    return None
+
+
+class _Trials:
+    def __init__(self, runs: CommandRuns, resume: list[str], evidence: Evidence, written: recorded.Run) -> None:
+        self._runs, self._resume, self._evidence = runs, resume, evidence
+        self._edited: dict[Fix, dict[str, bytes]] = {}
+        # Losses are compared with those of the run that has this fix, and at first with the unchanged run's.
+        self._reference: Fix | None = None
+        self._has_losses = bool(evidence.resumes[0].process.all(Step))
+        self._reruns = self._reruns_against(written)
+
+    def _reruns_against(self, reference: recorded.Run) -> Reruns:
+        def start(fix: Fix | None) -> recorded.Run:
+            if fix is None:
+                return self._runs.resume(self._resume, self._reference)
+            return self._runs.resume(self._resume, fix, self._edited[fix])
+
+        return Reruns(reference, start, self._runs.steps, self._runs.limit)
+
+    def try_each(self, proposals: list[Proposal], script: Script, every_one: bool) -> None:
+        """Adds a row for each to the evidence."""
+        evidence = self._evidence
+        written = against_fresh(evidence.resumes[0], evidence.fresh)
+        tried: dict[str, Trial] = {}
+
+        def why_skipped(proposal: Proposal) -> str | None:
+            if proposal.impossible or every_one:
+                return proposal.impossible
+            return why_needless(proposal, script, tried, written, evidence.fresh.trial)
+
+        for number, proposal in enumerate(proposals):
+            fix = proposal.fix
+            self._runs.expected = self._runs.done + sum(not why_skipped(later) for later in proposals[number:])
+            if reason := why_skipped(proposal):
+                evidence.fixes.append(Measured(Trial(fix.name, "skipped", fix.summary, reason=reason)))
+            else:
+                evidence.fixes.append(self._try(proposal))
+                tried[fix.name] = against_fresh(evidence.fixes[-1], evidence.fresh)
+        evidence.notes += self._reruns.notes
+        if not self._has_losses and any(trial.status == "ok" for trial in tried.values()):
+            compared = f"those of {self._reference.name}" if self._reference else "nothing"
+            evidence.notes.append(
+                f"The resume command took no step, so the fixes' losses were compared with {compared}."
+            )
+
+    def _try(self, proposal: Proposal) -> Measured:
+        fix = proposal.fix
+        self._edited[fix] = proposal.edited
+        rerun = self._reruns.with_fix(fix)
+        if rerun.status == "ok" and isinstance(fix, Run) and not self._has_losses and self._reference is None:
+            self._reference, self._reruns = fix, self._reruns_against(rerun.run)
+        # An edit that broke the script is not shown, so that nobody applies it.
+        code = proposal.code if rerun.status == "ok" else ""
+        row = Trial(fix.name, rerun.status, fix.summary, code, rerun.reason, state_matches=rerun.same_losses)
+        row.node_host_peak_bytes = node_host_peak(rerun.run.recording)
+        return measure_command(row, process_of(rerun.run, self._evidence.resumes[0].process.rank))

@@ -1,0 +1,259 @@
+"""The verdict, findings and recommendation of compare-resume, for a workload and for a user's commands alike."""
+
+import dataclasses
+from collections.abc import Container, Iterator
+
+from ...analysis.need.crash import crash_sentences, last_crash
+from ...analysis.need.replayed import why_not_replayed
+from ...analysis.run.resume_findings import RUN_FIX
+from ...analysis.tolerance import cost, tolerance
+from ...base.findings import Finding, by_importance, finding
+from ...base.results import Cause, Comparison, Trial
+from ...base.strategies import AS_WRITTEN, FRESH
+from ...base.text import capitalised, format_size, listing
+from .causes import cause_findings
+from .evidence import Evidence
+from .extra import LAYOUT, against_fresh, layout_advice
+
+_CPU_NOTE = "Measured on the CPU: sizes are tensor bytes. Reserved memory and allocator layout exist only on a GPU."
+_MAKE_COMPARABLE = (
+    "Make both commands train on batches of the same size. If both ask for the same, see whether the resume takes its "
+    "settings from the checkpoint. The other findings hold as they are."
+)
+# Their fix is about the comparison itself, and is nothing that a trial could test.
+_PROCEDURAL = ("trial-failed", "not-comparable", "nothing-recorded")
+# Whatever the causes say, these are gone once the gap is.
+_OF_THE_GAP = ("out-of-memory", "checkpoint-retained", "load-peak")
+_SUGGESTION = "A suggestion, not tried: "
+
+
+def judge(evidence: Evidence) -> Comparison:
+    fresh = against_fresh(evidence.fresh, evidence.fresh)
+    resumes = [against_fresh(measured, evidence.fresh) for measured in evidence.resumes]
+    fixes = [against_fresh(measured, evidence.fresh) for measured in evidence.fixes]
+    result = Comparison(
+        device=evidence.device,
+        workload=evidence.workload,
+        trials=[fresh, *resumes, *fixes],
+        memory_limit_bytes=evidence.memory_limit_bytes,
+        environment=dict(evidence.environment),
+        notes=[*evidence.notes, *([_CPU_NOTE] if evidence.device == "cpu" else _cache_notes(fresh, resumes))],
+    )
+    for measured in [evidence.fresh, *evidence.resumes][:2]:
+        if reason := why_not_replayed(measured.process):
+            result.notes.append(f"{measured.trial.strategy}: {reason} Reserved memory stands in for it.")
+    # A fix that does not fit is only one that did not help.
+    findings = [*_failures([fresh, *resumes, *(fix for fix in fixes if fix.status != "oom")]), *evidence.findings]
+    if fresh.status != "ok":
+        what = "runs out of memory" if fresh.status == "oom" else "failed"
+        result.verdict = f"The fresh start itself {what}, so there is nothing to compare resuming with."
+    elif evidence.not_comparable:
+        caveat = f"The two runs are not comparable: {'; '.join(evidence.not_comparable)}."
+        costly = [trial for trial in resumes if trial.status == "ok" and cost(trial) > tolerance(fresh)]
+        if costly:
+            caveat += f" With that, resuming {_gap(costly[0], fresh)} more {memory_name(evidence.device)}."
+        findings += cause_findings(evidence, fresh, resumes)
+        serious = [item.message for item in by_importance(findings) if item.severity != "info"]
+        result.verdict = " ".join([caveat, *serious[:1]])
+        extra_bytes = cost(costly[0]) if costly else None
+        findings.append(finding("not-comparable", caveat, _MAKE_COMPARABLE, extra_bytes))
+    else:
+        costly = [trial for trial in resumes if trial.removes_extra is False]
+        subject = min(costly, key=lambda trial: bool(trial.caveat), default=None)
+        result.subject = subject.strategy if subject else None
+        findings += [item for item in cause_findings(evidence, fresh, resumes) if item.code != LAYOUT]
+        findings += _layout_findings(fresh, resumes)
+        result.verdict = _verdict(evidence, fresh, resumes, subject, by_importance(findings))
+        best = _best(fresh, resumes, fixes)
+        if best and best[0].strategy != AS_WRITTEN:
+            result.recommended, result.fix = best[0].strategy, best[0].code
+            result.tied = [trial.strategy for trial in best[1:]]
+        elif fixes and not resumes[0].removes_extra:
+            was_tried = any(fix.status != "skipped" for fix in fixes)
+            result.notes.append("No fix that was tried helped." if was_tried else "No fix could be tried.")
+    result.findings = by_importance(findings)
+    return result
+
+
+def memory_name(device: str) -> str:
+    return "tensor memory" if device == "cpu" else "GPU memory"
+
+
+def _best(fresh: Trial, resumes: list[Trial], fixes: list[Trial]) -> list[Trial]:
+    """The trials that tie on device memory, the one to recommend first. A trial that loses state is never one."""
+    sound = [
+        trial
+        for trial in [*resumes, *fixes]
+        if trial.status == "ok" and trial.state_matches is not False and not trial.caveat
+    ]
+    least = min(map(cost, sound), default=0)
+    level = [trial for trial in sound if trial.removes_extra]
+    level = level or [trial for trial in sound if cost(trial) <= least + tolerance(fresh)]
+    if fixes:
+        # They are already in order of what they ask of the user.
+        return level
+    return sorted(level, key=lambda trial: (trial.host_peak_bytes or 0, trial.load_seconds or 0))
+
+
+def _verdict(
+    evidence: Evidence, fresh: Trial, resumes: list[Trial], subject: Trial | None, findings: list[Finding]
+) -> str:
+    is_own_command = any(trial.strategy == AS_WRITTEN for trial in resumes)
+    memory = memory_name(evidence.device)
+    sentences = []
+    if ran_out := [trial.strategy for trial in resumes if trial.status == "oom"]:
+        how = "" if is_own_command else f" by {listing(ran_out, 8)}"
+        sentences.append(f"A fresh start fits, but resuming{how} runs out of memory.")
+    if is_own_command and ran_out and (crash := last_crash(evidence.resumes[0].process)):
+        sentences.append(crash_sentences(crash))
+    if is_own_command and resumes[0].status == "failed":
+        sentences.append(f"The resume command failed: {resumes[0].reason}")
+    if subject:
+        how = "" if is_own_command else f" by {subject.strategy} ({subject.summary})"
+        sentences.append(f"Resuming{how} {_gap(subject, fresh)} more {memory} than a fresh start.")
+    if sentences:
+        return " ".join(sentences)
+    if not any(trial.status == "ok" for trial in resumes):
+        return "No way of resuming could be measured."
+    if serious := [item for item in findings if item.severity != "info"]:
+        return f"Resuming needs no more {memory} than a fresh start. {serious[0].message}"
+    if is_own_command:
+        return f"No problem found: resuming needs no more {memory} than a fresh start."
+    return f"No problem found: no measured way of resuming needs more {memory} than a fresh start."
+
+
+def _gap(trial: Trial, fresh: Trial) -> str:
+    if trial.extra_needed_bytes is not None:
+        verb, extra, base = "needs", trial.extra_needed_bytes, fresh.needed_bytes
+    elif (trial.extra_reserved_bytes or 0) > tolerance(fresh):
+        verb, extra, base = "reserves", trial.extra_reserved_bytes or 0, fresh.peak_reserved_bytes
+    else:
+        verb = "needs" if trial.extra_reserved_bytes is None else "allocates"
+        extra, base = trial.extra_allocated_bytes or 0, fresh.peak_allocated_bytes
+    share = 100 * extra / (base or 1)
+    return f"{verb} {format_size(extra)} (+{share:.{0 if share >= 10 else 1}f}%)"
+
+
+def _failures(trials: list[Trial]) -> Iterator[Finding]:
+    for trial in trials:
+        if trial.status == "oom":
+            fix = "Resume by a strategy that fits."
+            if trial.strategy == FRESH:
+                fix = "Lower the batch size, or raise --memory-limit."
+            yield finding("out-of-memory", f"{trial.strategy} ran out of memory: {trial.reason}", fix)
+        elif trial.status == "failed":
+            yield finding(
+                "trial-failed", f"{trial.strategy} failed: {trial.reason}", "It has no figures. The other rows stand."
+            )
+
+
+def _layout_findings(fresh: Trial, resumes: list[Trial]) -> Iterator[Finding]:
+    """One for each reason, at its size in the first trial that shows it."""
+    by_reason: dict[str, dict[str, Cause]] = {}
+    for trial in resumes:
+        for cause in trial.causes:
+            if cause.code == LAYOUT and cause.bytes > tolerance(fresh) and not trial.removes_extra:
+                by_reason.setdefault(cause.description or "", {})[trial.strategy] = cause
+    for reason, causes in by_reason.items():
+        first = next(iter(causes.values()))
+        sizes = listing((f"{name} ({format_size(cause.bytes)})" for name, cause in causes.items()), 8)
+        if AS_WRITTEN in causes:
+            sizes = format_size(first.bytes)
+        yield finding(LAYOUT, f"{capitalised(reason)}: {sizes}.", layout_advice(first), first.bytes, first.location)
+
+
+def _cache_notes(fresh: Trial, resumes: list[Trial]) -> list[str]:
+    """Why `del` seems to do nothing."""
+
+    def cached(trial: Trial) -> int:
+        return (trial.reserved_after_load_bytes or 0) - (trial.allocated_after_load_bytes or 0)
+
+    if fresh.allocated_after_load_bytes is None:
+        return []
+    for trial in resumes:
+        extra = cached(trial) - cached(fresh)
+        if extra > max(tolerance(fresh), fresh.allocated_after_load_bytes // 4):
+            return [
+                f"After {trial.strategy} has loaded, {format_size(extra)} is freed but stays in the allocator's cache, "
+                "so nvidia-smi does not drop when the dict is deleted. Training reuses those blocks where they fit."
+            ]
+    return []
+
+
+def best_edit(result: Comparison, edits: Container[str]) -> Trial | None:
+    """Of the trials with these names, the first that closes the gap, or else the first of those that help most."""
+    fresh, written = result.trials[:2]
+    trained = [trial for trial in result.trials if trial.strategy in edits and _is_sound(trial)]
+    helping = [trial for trial in trained if helps(trial, written, fresh)]
+    least = min(map(cost, helping), default=0)
+    closing = [trial for trial in helping if trial.removes_extra]
+    return next(iter(closing or [trial for trial in helping if cost(trial) <= least + tolerance(fresh)]), None)
+
+
+def _is_sound(trial: Trial) -> bool:
+    return trial.status == "ok" and trial.state_matches is not False
+
+
+def helps(trial: Trial, written: Trial, fresh: Trial) -> bool:
+    if written.status != "ok":
+        return True
+    return not written.removes_extra and bool(trial.removes_extra or cost(trial) < cost(written) - tolerance(fresh))
+
+
+def reconcile(result: Comparison) -> Comparison:
+    """For a comparison of a user's commands. Every fix in it then either was measured, or says that it was not."""
+    findings = [dataclasses.replace(item, fix=_fix_of(item, result)) for item in result.findings]
+    return dataclasses.replace(result, findings=findings)
+
+
+def _fix_of(item: Finding, result: Comparison) -> str:
+    fresh, written, *fixes = result.trials
+    if item.code in _PROCEDURAL or (item.code == "out-of-memory" and item.message.startswith(FRESH)):
+        return item.fix
+    tried = [trial for trial in fixes if trial.status != "skipped"]
+    is_measured = item.code in _OF_THE_GAP or any(cause.code == item.code for cause in written.causes)
+    if not fixes or written.removes_extra or not is_measured or item.severity == "info":
+        return _as_suggestion(item)
+    curing = [trial for trial in tried if _is_sound(trial) and _is_gone(item, trial, written, fresh)]
+    if not curing:
+        return _nothing_worked(item, result, tried)
+    best = next((trial for trial in curing if trial.strategy == result.recommended), curing[0])
+    sentence = f"This was gone in the trial {best.strategy}: {best.summary}."
+    edit = next((trial for trial in curing if result.patch and trial.code == result.patch), best)
+    return sentence if edit is best else f"{sentence} It was gone with the patch too."
+
+
+def _is_gone(item: Finding, trial: Trial, written: Trial, fresh: Trial) -> bool:
+    if trial.removes_extra or item.code == "out-of-memory":
+        return True
+    if not helps(trial, written, fresh):
+        return False
+    # A cause of the same kind at another line is not this one.
+    remaining = [cause for cause in trial.causes if cause.code == item.code]
+    if item.code == "allocator-layout" and written.status == "ok":
+        remaining = [cause for cause in remaining if cause.location == item.location]
+    return sum(cause.bytes for cause in remaining) <= tolerance(fresh)
+
+
+def _nothing_worked(item: Finding, result: Comparison, tried: list[Trial]) -> str:
+    names = [trial.strategy for trial in tried]
+    sentences = [f"No fix that was tried removed this: {listing(names, 8)}."] if names else []
+    release = result.trial("release")
+    if item.code == "checkpoint-retained" and release and release.status == "skipped":
+        sentences.append(f"No edit is given, because {release.reason}.")
+        if "run" not in names:
+            sentences.append(f"{_SUGGESTION}ckpt-doctor run keeps a loaded tensor on disk until it is used.")
+    elif not names or item.code not in (*_OF_THE_GAP, "allocator-layout"):
+        # Its own advice is none of the trials, so they do not speak against it.
+        sentences.append(_as_suggestion(item))
+    return " ".join(sentences)
+
+
+def _as_suggestion(item: Finding) -> str:
+    if item.code == "checkpoint-retained" and RUN_FIX not in item.fix:
+        # The last load_state_dict is often not the last use, so without a trial no line is named.
+        holder = f"`{item.holder}`" if item.holder else "the checkpoint"
+        return f"{_SUGGESTION}let go of {holder} once nothing reads it any more, or start with ckpt-doctor run."
+    first_word = item.fix.partition(" ")[0]
+    is_ordinary_word = first_word.isalpha() and first_word.istitle()
+    return _SUGGESTION + (item.fix[0].lower() + item.fix[1:] if is_ordinary_word else item.fix)

@@ -1,0 +1,1 @@
+"""convert: any checkpoint as one .pt or .safetensors file."""

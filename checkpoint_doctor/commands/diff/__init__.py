@@ -1,0 +1,1 @@
+"""diff: how two checkpoints, or two recorded runs, differ."""

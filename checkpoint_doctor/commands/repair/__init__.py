@@ -1,0 +1,1 @@
+"""repair: a copy of a checkpoint with its faults mended."""

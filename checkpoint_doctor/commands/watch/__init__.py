@@ -1,0 +1,1 @@
+"""watch and report: where one run's memory goes."""

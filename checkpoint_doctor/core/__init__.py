@@ -1,1 +1,0 @@
-"""The plain data that joins the other packages."""

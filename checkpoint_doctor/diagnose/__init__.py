@@ -1,1 +1,0 @@
-"""Pure functions from an index or recordings to findings and forecasts."""

@@ -1,1 +1,0 @@
-"""What two or more runs show side by side."""

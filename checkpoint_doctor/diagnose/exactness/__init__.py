@@ -1,1 +1,0 @@
-"""Whether a resumed run continues the run that saved it, and if not, what was lost and where."""

@@ -1,0 +1,113 @@
+"""Curing safetensors' loads to a GPU. On the CPU it maps the file by itself.
+
+`load_file` and `load_model` read through `safe_open`, so that is the one thing to replace.
+"""
+
+import os
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from ...base.imports import after_import, watch_imports
+from . import journal as limits
+from .copies import WaitingCopies
+from .journal import Journal, Outcome, is_loading_data
+from .patches import Patches
+from .private_map import NoPrivateCopy
+from .survey import is_checkpoint_key
+from .tensor import waiting_device
+
+
+def cure_safetensors(patches: Patches, journal: Journal) -> None:
+    def replace_in(module: ModuleType) -> None:
+        if journal.is_active:
+            patches.replace_everywhere(module.safe_open, _cured(module.safe_open, journal))
+
+    watch_imports()
+    after_import("safetensors", replace_in)
+
+
+def _cured(plain: Any, journal: Journal) -> type:
+    class Opener(type):
+        def __call__(cls, filename: Any, framework: str, device: object = "cpu", **options: object) -> object:
+            target = _device_to_wait_for(filename, framework, device) if journal.is_active else None
+            if target is not None:
+                on_host = plain(filename, framework, "cpu", **options)
+                if journal.wants_file(any(map(is_checkpoint_key, on_host.keys()))):
+                    return _File(on_host, os.fsdecode(filename), target, journal)
+            return plain(filename, framework, device, **options)
+
+        def __instancecheck__(cls, value: object) -> bool:
+            return isinstance(value, _File | plain)
+
+    return Opener("safe_open", (), {"__doc__": plain.__doc__})
+
+
+def _device_to_wait_for(filename: Any, framework: str, device: object) -> torch.device | None:
+    if framework not in ("pt", "torch", "pytorch") or type(device) not in (str, int):
+        return None
+    target = waiting_device(device if isinstance(device, str) else f"cuda:{device}")
+    if target is None or not os.path.isfile(filename) or os.path.getsize(filename) < limits.MIN_FILE_BYTES:
+        return None
+    return None if is_loading_data() else target
+
+
+class _File:
+    """A file that is open for the host, and gives tensors that wait for the device."""
+
+    def __init__(self, on_host: Any, name: str, device: torch.device, journal: Journal) -> None:
+        self._on_host, self._name, self._device, self._journal = on_host, name, device, journal
+        self._cured_bytes = 0
+        self._left_because: str | None = None
+
+    def __enter__(self) -> "_File":
+        self._on_host.__enter__()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._report()
+        self._on_host.__exit__(*error)
+
+    def __del__(self) -> None:
+        self._report()
+
+    def __getattr__(self, name: str) -> object:
+        attribute = getattr(object.__getattribute__(self, "_on_host"), name)
+        if name == "get_tensors":
+            return lambda: self._waiting(attribute())
+        return attribute
+
+    def get_tensor(self, name: str) -> torch.Tensor:
+        return self._waiting({name: self._on_host.get_tensor(name)})[name]
+
+    def get_slice(self, name: str) -> "_Slice":
+        return _Slice(self._on_host.get_slice(name), self._device)
+
+    def _waiting(self, on_host: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        copies = WaitingCopies()
+        tensors = {name: copies.add(tensor, self._device) for name, tensor in on_host.items()}
+        try:
+            self._cured_bytes += copies.detach_from_sources()
+        except NoPrivateCopy as reason:
+            self._left_because = self._left_because or str(reason)
+        return tensors
+
+    def _report(self) -> None:
+        if self._cured_bytes or self._left_because:
+            self._journal.add(Outcome("safetensors", self._name, self._cured_bytes, self._left_because))
+        self._cured_bytes, self._left_because = 0, None
+
+
+class _Slice:
+    """Whoever asks for part of a tensor is about to use it."""
+
+    def __init__(self, on_host: Any, device: torch.device) -> None:
+        self._on_host, self._device = on_host, device
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(object.__getattribute__(self, "_on_host"), name)
+
+    def __getitem__(self, index: object) -> torch.Tensor:
+        part: torch.Tensor = self._on_host[index].to(self._device, copy=True)
+        return part

@@ -1,1 +1,0 @@
-"""The parts of reading a torch.distributed.checkpoint folder. `distributed_folder` puts them together."""

@@ -1,1 +1,0 @@
-"""Records what CUDA's allocator does, so that it can be replayed."""

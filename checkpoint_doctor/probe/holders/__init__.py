@@ -1,1 +1,0 @@
-"""Finds which of the script's variables hold tensors."""

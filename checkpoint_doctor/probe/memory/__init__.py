@@ -1,0 +1,1 @@
+"""Measures memory: the meters, the peaks, and the ledger of what held it."""

@@ -1,0 +1,121 @@
+"""Follows host memory where a step's own reading misses it: during loads, and in the loader's workers."""
+
+import contextlib
+import time
+import weakref
+from collections.abc import Callable
+
+import torch
+
+from ...base.text import MIB
+from ...recording.events import Event
+from ...recording.memory_events import HostPeak, Workers
+from ...recording.places import here
+from ..meters import host_growth, host_memory, private_bytes
+from ..objects.references import length_of, references
+from ..recorder.observer import Observer
+from ..torch_internals import dataset_of, worker_pids
+
+# Between readings of the workers, the steps since they started grow by this factor.
+_SPACING = 1.25
+# Reading a worker's pages takes some milliseconds for each GiB. Past this share of the time, readings thin out.
+_TIME_SHARE, _ALLOWANCE_SECONDS = 0.002, 0.25
+# Workers that have grown this much each are worth a search for the data set.
+_NOTABLE_RISE = 24 * MIB
+_LONG, _MOST_OBJECTS = 1_000, 500
+
+
+class HostWatch(Observer):
+    def __init__(self, write: Callable[[Event], None]) -> None:
+        self.write = write
+        self._peak = self._written = 0
+        self._during_load = contextlib.ExitStack()
+        self._is_loading = self._has_begun = False
+        self._pids: list[int] = []
+        self._workers_since = self._next_reading = 0
+        self._least_private: int | None = None
+        self._has_searched = False
+        self._location: str | None = None
+        self._loaders: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
+        self._spent, self._began = 0.0, time.perf_counter()
+
+    def workers_started(self, iterator: object) -> None:
+        """`for batch in DataLoader(...)` keeps its iterator in no variable, so a search would not find it."""
+        self._loaders[id(iterator)] = iterator
+        self._location = here().location
+
+    def load_began(self) -> None:
+        self._end_load()
+        if before := host_memory():
+            self._is_loading = True
+            self._during_load.callback(lambda: self._note(before.anonymous + (growth.peak_anonymous_bytes or 0)))
+            growth = self._during_load.enter_context(host_growth())
+
+    def load_ended(self, number: int) -> None:
+        self._end_load()
+
+    def state_loaded(self, target: torch.nn.Module | torch.optim.Optimizer, state: object) -> None:
+        self._end_load()
+        self._note_present()
+
+    def entered(self, phase: str) -> None:
+        # A load that raised never ends.
+        if self._is_loading:
+            self._end_load()
+        if not self._has_begun:
+            self._has_begun = True
+            self._note_present()
+
+    def _end_load(self) -> None:
+        self._is_loading = False
+        self._during_load.close()
+
+    def _note_present(self) -> None:
+        if now := host_memory():
+            self._note(now.anonymous)
+
+    def _note(self, nbytes: int) -> None:
+        self._peak = max(self._peak, nbytes)
+
+    def stepped(self, steps: int) -> None:
+        if self._peak > self._written:
+            self._written = self._peak
+            self.write(HostPeak(bytes=self._peak))
+        if steps >= self._next_reading:
+            self._read_workers(steps)
+
+    def _read_workers(self, step: int) -> None:
+        started = time.thread_time()
+        pids = sorted(pid for loader in list(self._loaders.values()) for pid in worker_pids(loader))
+        if pids != self._pids:
+            self._pids, self._workers_since = pids, step
+        # Workers that start anew at each epoch must not bring ever more readings.
+        gap = max((step - self._workers_since) * (_SPACING - 1), step / 50, len(pids))
+        if self._spent > _ALLOWANCE_SECONDS + _TIME_SHARE * (time.perf_counter() - self._began):
+            gap = max(gap, step / 2)
+        self._next_reading = step + 1 + int(gap)
+        if not pids:
+            return
+        sizes = {str(pid): nbytes for pid in pids if (nbytes := private_bytes(pid))}
+        self._spent += time.thread_time() - started
+        event = Workers(step=step, private_bytes=sizes, location=self._location)
+        largest = max(sizes.values(), default=0)
+        self._least_private = min(largest, self._least_private or largest)
+        if not self._has_searched and largest - self._least_private > _NOTABLE_RISE:
+            self._has_searched = True
+            found = [pair for loader in list(self._loaders.values()) for pair in _containers_in(dataset_of(loader))]
+            event.container_length, event.container = max(found, default=(None, None))
+        self.write(event)
+
+
+def _containers_in(dataset: object) -> list[tuple[int, str]]:
+    """The length and name of each long list or dict."""
+    found, pending = [], [(type(dataset).__name__, dataset)]
+    for name, value in pending:
+        if length_of(value) >= _LONG:
+            found.append((length_of(value), name))
+        elif len(pending) < _MOST_OBJECTS:
+            # One data set often wraps others, as a Subset does.
+            for key, kind, inner in references(value, 16):
+                pending.append((f"{type(value).__name__}.{key}" if kind == "attribute" else name, inner))
+    return found

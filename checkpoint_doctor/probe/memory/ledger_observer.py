@@ -1,0 +1,159 @@
+"""Writes a watched run's ledgers: of start-up and the first steps, and whenever memory runs out."""
+
+import torch
+
+from ...recording.memory_events import (
+    CHECKPOINT,
+    EVALUATION,
+    FIRST_STEP,
+    GRADIENTS,
+    OPTIMIZER_STATE,
+    STARTUP,
+    TRAINING,
+    Ledger,
+)
+from ..objects.training import parameters_of
+from ..recorder.observer import Observer
+from ..recorder.recorder import Recorder
+from .blocks import Block, entries_of, ledger_between_steps, span_of
+from .cpu_history import CpuHistory
+from .cuda_history import CudaHistory
+from .inventory import Inventory, Label, gradients_of, take_inventory
+from .training_config import state_storages
+
+_FIRST_STEPS = 3
+# A run that is stopped by then has a history to its end.
+_MOST_STEPS = 20
+# Searches of the script's variables, beyond those at the ends of steps.
+_MOST_OTHER_SEARCHES = 8
+# A later ledger is written only when this much more stays between steps.
+_GROWTH = 1.1
+
+
+class LedgerObserver(Observer):
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        last_step = recorder.plan.steps
+        self._last_step = last_step if last_step and last_step <= _MOST_STEPS else _FIRST_STEPS
+        # Which device trains is not known until the first forward pass. Empty once the first steps are done.
+        self._histories: dict[str, CpuHistory | CudaHistory] = {
+            "cpu": CpuHistory(recorder.phases.counter),
+            "cuda": CudaHistory(recorder.snapshots),
+        }
+        self._phase = STARTUP
+        self._other_searches = 0
+        self._has_run_out = False
+        self._allocated_at_ledger = 0
+        recorder.loads.before_optimizer_loads.append(self._optimizer_loading)
+
+    def entered(self, phase: str) -> None:
+        left, self._phase = self._phase, phase
+        self._enter_histories()
+        if left in (STARTUP, EVALUATION):
+            self._search_if_allowed()
+
+    def _enter_histories(self) -> None:
+        for history in self._histories.values():
+            history.enter(self._phase, is_first_step=self._recorder.steps == 0)
+
+    def load_ended(self, number: int) -> None:
+        """No variable holds it yet, and it may be gone before the next search."""
+        for file in self._recorder.loads.files.all[number - 1 : number] if self._histories else ():
+            if file.is_checkpoint:
+                inventory = Inventory([file])
+                inventory.claim(file.alive(set()), Label(CHECKPOINT))
+                self._label(inventory)
+
+    def _optimizer_loading(self, optimizer: torch.optim.Optimizer) -> None:
+        if self._histories:
+            inventory = Inventory()
+            inventory.claim(state_storages(optimizer), Label(OPTIMIZER_STATE))
+            self._label(inventory)
+
+    def state_loaded(self, target: torch.nn.Module | torch.optim.Optimizer, state: object) -> None:
+        # Half are left for the end of start-up and for evaluations.
+        if self._other_searches < _MOST_OTHER_SEARCHES // 2:
+            self._search_if_allowed()
+
+    def before_step(self, optimizer: torch.optim.Optimizer) -> None:
+        if self._histories:
+            inventory = Inventory()
+            inventory.claim(gradients_of(parameters_of(optimizer)), Label(GRADIENTS))
+            self._label(inventory)
+
+    def stepped(self, steps: int) -> None:
+        if steps == 1:
+            self._enter_histories()
+        if not self._histories:
+            self._follow_growth(steps)
+        elif steps >= self._last_step:
+            self._close()
+        elif steps < _FIRST_STEPS or steps == self._last_step - 1:
+            self._label(self._inventory())
+
+    def ran_out_of_memory(self) -> None:
+        if not self._has_run_out:
+            self._has_run_out = True
+            self._write(span_of(self._phase))
+
+    def finish(self) -> None:
+        """For a run that ends within its first steps. Its variables may be gone, but their labels are not."""
+        if self._histories and self._recorder.steps and not self._has_run_out:
+            self._write_peaks()
+            self._end_histories()
+
+    def _close(self) -> None:
+        self._write(TRAINING)
+        self._end_histories()
+
+    def _end_histories(self) -> None:
+        for history in self._histories.values():
+            history.end()
+        self._histories.clear()
+
+    def _follow_growth(self, steps: int) -> None:
+        is_due = steps == self._recorder.plan.steps or steps.bit_count() == 1
+        if is_due and (self._recorder.phases.last.allocated or 0) > _GROWTH * self._allocated_at_ledger:
+            self._write(TRAINING)
+
+    def _search_if_allowed(self) -> None:
+        if self._histories and self._other_searches < _MOST_OTHER_SEARCHES:
+            self._other_searches += 1
+            self._label(self._inventory())
+
+    def _inventory(self) -> Inventory:
+        recorder = self._recorder
+        return take_inventory(recorder.training, recorder.loads.files.all, recorder.graphs)
+
+    def _label(self, inventory: Inventory) -> None:
+        for history in self._histories.values():
+            history.label(inventory)
+
+    def _device(self) -> torch.device:
+        if self._recorder.phases.device is not None:
+            return self._recorder.phases.device
+        return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_initialized() else torch.device("cpu")
+
+    def _write(self, span: str) -> None:
+        """The ledgers of the peaks, or without a history one for `span` of what is alive now."""
+        inventory, allocated = self._inventory(), self._recorder.phases.last.allocated
+        self._label(inventory)
+        self._allocated_at_ledger = allocated or 0
+        if not self._write_peaks():
+            self._recorder.write(ledger_between_steps(inventory, self._device(), span, self._recorder.steps, allocated))
+
+    def _write_peaks(self) -> bool:
+        device = self._device()
+        history = self._histories.get(device.type)
+        peaks = (history.peaks(device) if history else None) or {}
+        first = peaks.pop(FIRST_STEP, [])
+        if _size(first) > _size(peaks.get(TRAINING, [])):
+            has_later_steps = self._recorder.steps > 1 and not self._has_run_out
+            peaks[FIRST_STEP if has_later_steps else TRAINING] = first
+        for span, blocks in peaks.items():
+            self._recorder.write(Ledger(span=span, step=self._recorder.steps, at_peak=True, entries=entries_of(blocks)))
+        return bool(peaks)
+
+
+def _size(blocks: list[Block]) -> int:
+    return sum(block.nbytes for block in blocks)

@@ -1,0 +1,76 @@
+"""Writes a watched process's allocator trace."""
+
+import torch
+
+from ...recording.memory_events import LOAD_BEGAN, LOAD_ENDED, STEPPED
+from ...recording.places import here
+from ..objects.training import state_entries
+from ..recorder.observer import Observer
+from ..recorder.phases import EVALUATION
+from ..recorder.recorder import Recorder
+from .allocator_history import History
+
+# Only the second step runs its forward pass beside the optimizer's state, and the third shows that it is steady.
+_FIRST_STEPS = 3
+# A run that is stopped by then is traced whole.
+_MOST_STEPS = 20
+
+
+class Tracer(Observer):
+    def __init__(self, recorder: Recorder, history: History) -> None:
+        self.recorder, self.history = recorder, history
+        last_step = recorder.plan.steps
+        self._last_step = last_step if last_step and last_step <= _MOST_STEPS else _FIRST_STEPS
+        self._is_written = False
+        self._evaluation_location: str | None = None
+
+    def entered(self, phase: str) -> None:
+        if not self._is_written:
+            self.history.mark(phase)
+            if phase == EVALUATION and self._evaluation_location is None:
+                self._evaluation_location = here().location
+
+    def load_began(self) -> None:
+        if not self._is_written:
+            self.history.mark(LOAD_BEGAN)
+
+    def load_ended(self, number: int) -> None:
+        if not self._is_written:
+            self.history.mark(f"{LOAD_ENDED} {number}")
+
+    def stepped(self, steps: int) -> None:
+        if self._is_written:
+            # A failure that training has gone on from explains no later error.
+            self.recorder.snapshots.forget()
+            return
+        self.history.mark(STEPPED)
+        if steps == 1:
+            training = self.recorder.training
+            parameters, buffers = training.tensors()
+            state = [state_entries(optimizer) for optimizer in training.optimizers.values()]
+            self.history.note_state([*parameters, *buffers], state)
+        if steps == self._last_step:
+            self.finish()
+
+    def ran_out_of_memory(self) -> None:
+        self._write(out_of_memory=True)
+
+    def finish(self) -> None:
+        if self.recorder.steps and not self._is_written:
+            self._is_written = True
+            self._write(out_of_memory=False)
+            self.history.end()
+            if self.history.has_ended:
+                self.recorder.snapshots.follow_failures()
+
+    def _write(self, out_of_memory: bool) -> None:
+        if not torch.cuda.is_initialized():
+            return
+        device = self.recorder.phases.device or torch.device("cuda", torch.cuda.current_device())
+        if device.type == "cuda":
+            event = self.history.event(
+                self.recorder.snapshots, device, self.recorder.steps, self.recorder.plan.memory_limit
+            )
+            event.out_of_memory, event.evaluation_location = out_of_memory, self._evaluation_location
+            self.recorder.write(event)
+        self.recorder.snapshots.forget()

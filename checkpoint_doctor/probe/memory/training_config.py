@@ -1,0 +1,276 @@
+"""Reads and records how a model and its optimizers are set up."""
+
+import functools
+import inspect
+import weakref
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+import torch
+
+from ...base.dtypes import dtype_text
+from ...checkpoints.keys import unwrapped
+from ...recording.events import Setting
+from ...recording.memory_events import ModelMakeup, OptimizerLoad, OptimizerMakeup, TrainingConfig
+from ...recording.places import here
+from ..objects.training import Storages, distinct_storages, parameters_of
+from ..recorder.observer import Observer
+from ..recorder.recorder import Recorder
+from ..tensors import storages_of, tensors_in
+from ..torch_internals import modules_in, parameters_and_buffers
+
+_SHOWN_GROUPS, _SHOWN_NAMES, _SHOWN_TIES = 16, 200, 50
+_USUAL_SETTINGS = frozenset({"lr", "initial_lr", "weight_decay", "momentum", "betas", "eps"})
+_MAPPED = "disk (a mapped file)"
+
+Groups = list[dict[str, Setting]]
+_FOLLOWED_STEPS = 3
+_MOST_LOADS = 16
+
+
+@functools.cache
+def _arguments(cls: type) -> dict[str, object]:
+    """Those of its constructor and of its base classes' constructors, each with its default."""
+    constructors = [vars(base).get("__init__") for base in reversed(cls.__mro__)]
+    signatures = [inspect.signature(function) for function in constructors if inspect.isfunction(function)]
+    return {name: argument.default for signature in signatures for name, argument in signature.parameters.items()}
+
+
+def settings_at_default(optimizer: torch.optim.Optimizer, groups: Groups) -> list[str]:
+    cls: type = type(optimizer)
+    defaults = {name: _as_setting(value) for name, value in _arguments(cls).items()}
+    return [name for name, value in defaults.items() if all(group.get(name) == value for group in groups)]
+
+
+def group_settings(optimizer: torch.optim.Optimizer) -> Groups:
+    """Some optimizers keep running figures in their groups too. A number counts only if the user can pass it."""
+    cls: type = type(optimizer)
+    chosen = _arguments(cls).keys() | _USUAL_SETTINGS
+    return [
+        {
+            str(key): _as_setting(value)
+            for key, value in group.items()
+            if key != "params" and (key in chosen or isinstance(value, bool))
+        }
+        for group in optimizer.param_groups[:_SHOWN_GROUPS]
+    ]
+
+
+def _as_setting(value: object) -> Setting:
+    """Anything but plain values goes by its type. Reading a tensor would wait for its device."""
+    if isinstance(value, bool | int | float | str | None):
+        return value
+    if isinstance(value, tuple | list) and all(isinstance(item, int | float) for item in value):
+        return list(value)
+    return f"a {type(value).__name__}"
+
+
+def state_items(optimizer: torch.optim.Optimizer) -> list[tuple[object, object]]:
+    """By the base class's view, which does not place pending state."""
+    return list(dict.items(optimizer.state)) if isinstance(optimizer.state, dict) else []
+
+
+def state_storages(optimizer: torch.optim.Optimizer) -> Storages:
+    # Taken apart here, since walking them would be several times slower.
+    parts = [entry.values() if type(entry) is dict else [entry] for _, entry in state_items(optimizer)]
+    return distinct_storages(tensor for values in parts for value in values for tensor in tensors_in(value))
+
+
+def _bytes_of(tensors: Iterable[torch.Tensor]) -> int:
+    return sum(storage.nbytes() for storage in distinct_storages(tensors).values())
+
+
+@dataclass
+class OptimizerNotes:
+    """What its first updates showed."""
+
+    groups: Groups = field(default_factory=list)
+    varying: set[str] = field(default_factory=set)
+    # The ids of the parameters that have had a gradient.
+    updated: set[int] = field(default_factory=set)
+
+    def note_update(self, optimizer: torch.optim.Optimizer) -> None:
+        groups = group_settings(optimizer)
+        for before, now in zip(self.groups, groups, strict=False):
+            self.varying.update(key for key in now if before.get(key) != now[key])
+        self.groups = groups
+        self.updated.update(id(param) for param in parameters_of(optimizer) if has_gradient(param))
+
+
+def has_gradient(param: torch.Tensor) -> bool:
+    return param.is_leaf and param.grad is not None
+
+
+def optimizer_makeup(
+    optimizer: torch.optim.Optimizer, notes: OptimizerNotes | None, in_use: set[int]
+) -> OptimizerMakeup:
+    """`notes` is None before its first update. `in_use` has the ids of the parameters of the modules that ran."""
+    makeup = OptimizerMakeup(
+        identity=id(optimizer),
+        kind=type(optimizer).__name__,
+        elements=sum(param.numel() for param in parameters_of(optimizer)),
+        has_stepped=notes is not None,
+        groups=notes.groups if notes else group_settings(optimizer),
+        varying=sorted(notes.varying) if notes else [],
+    )
+    own = {id(param): param for param in parameters_of(optimizer)}
+    for owner, entry in state_items(optimizer):
+        if id(owner) in own and isinstance(entry, dict):
+            _add_state(makeup, entry)
+            if notes and id(owner) not in notes.updated:
+                makeup.idle_bytes += _bytes_of(tensors_in(entry))
+        # State under a name is the optimizer's own affair. torch leaves a number where it found no parameter.
+        elif isinstance(owner, int | torch.Tensor) and (nbytes := _bytes_of(tensors_in(entry))):
+            makeup.orphan_entries += 1
+            makeup.orphan_bytes += nbytes
+    if in_use and notes:
+        unused = [param for key, param in own.items() if key not in in_use and key not in notes.updated]
+        makeup.detached_bytes = _bytes_of(param for param in unused if param.requires_grad)
+    return makeup
+
+
+def _add_state(makeup: OptimizerMakeup, entry: dict[object, object]) -> None:
+    for key, value in entry.items():
+        # Counters are left out: where they are has a finding of its own.
+        for tensor in (tensor for tensor in tensors_in(value) if tensor.dim()):
+            for storage in storages_of(tensor):
+                place = _MAPPED if getattr(storage, "filename", None) else str(storage.device)
+                nbytes = min(storage.nbytes(), tensor.numel() * tensor.element_size())
+                _count(makeup.state_places.setdefault(str(key), {}), place, nbytes)
+                _count(makeup.state_dtypes.setdefault(str(key), {}), dtype_text(tensor.dtype), nbytes)
+
+
+def _count(sizes: dict[str, int], name: str, nbytes: int) -> None:
+    sizes[name] = sizes.get(name, 0) + nbytes
+
+
+def _named_parameters(modules: list[torch.nn.Module]) -> Iterator[tuple[str, torch.Tensor]]:
+    """A tied parameter comes under each of its names. A module that is inside another comes only as part of that."""
+    inner = {id(part) for module in modules for part in modules_in([module])[1:]}
+    outermost = [module for module in modules if id(module) not in inner]
+    for module in outermost:
+        prefix = f"{type(module).__name__}." if len(outermost) > 1 else ""
+        # The base class's method: wrappers override it, and some gather their shards in it.
+        for name, param in torch.nn.Module.named_parameters(module, remove_duplicate=False):
+            if not torch.nn.parameter.is_lazy(param):
+                yield prefix + unwrapped(name), param
+
+
+def model_makeup(modules: list[torch.nn.Module], stepped: set[int], with_gradients: set[int]) -> ModelMakeup:
+    """The two sets have ids: of the parameters that an optimizer has, and of those that have had a gradient."""
+    names: dict[int, list[str]] = {}
+    parameters: dict[int, torch.Tensor] = {}
+    for name, param in _named_parameters(modules):
+        names.setdefault(id(param), []).append(name)
+        parameters[id(param)] = param
+    dtypes: Counter[str] = Counter()
+    devices: Counter[str] = Counter()
+    for param in parameters.values():
+        dtypes[dtype_text(param.dtype)] += param.numel() * param.element_size()
+        devices[str(param.device)] += param.numel() * param.element_size()
+    trained = [key for key, param in parameters.items() if param.requires_grad]
+    switches = Counter(
+        name for part in modules_in(modules) for name, value in vars(part).items() if value is True and name[:1] != "_"
+    )
+    return ModelMakeup(
+        dtypes=dict(dtypes),
+        devices=dict(devices),
+        elements=sum(param.numel() for param in parameters.values()),
+        trained_elements=sum(parameters[key].numel() for key in trained),
+        trained=[names[key][0] for key in trained[:_SHOWN_NAMES]],
+        frozen=[names[key][0] for key, param in parameters.items() if not param.requires_grad][:_SHOWN_NAMES],
+        ties=[sorted(tied) for tied in names.values() if len(tied) > 1][:_SHOWN_TIES],
+        switches=dict(switches),
+        unstepped_bytes=_bytes_of(parameters[key] for key in (with_gradients - stepped) & parameters.keys()),
+    )
+
+
+class TrainingConfigObserver(Observer):
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        # By id, and weakly: the modules that ran with gradients on since the last step.
+        self._running: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()
+        # And those of the steps before. The first step's are dropped: start-up may have run others.
+        self._ran: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()
+        self._notes: dict[int, OptimizerNotes] = {}
+        self._with_gradients: set[int] = set()
+        self._loads = 0
+        # While an optimizer loads: its settings before, and its state with each storage's bytes.
+        self._settings_before: Groups | None = None
+        self._state_before: list[tuple[weakref.ref[torch.UntypedStorage], int]] = []
+        self._is_done = False
+        recorder.loads.before_optimizer_loads.append(self._optimizer_loading)
+
+    def forward(self, module: torch.nn.Module, inputs: object) -> None:
+        if not self._is_done and torch.is_grad_enabled():
+            self._running[id(module)] = module
+
+    def _optimizer_loading(self, optimizer: torch.optim.Optimizer) -> None:
+        if self._is_done or self._loads >= _MOST_LOADS:
+            return
+        self._loads += 1
+        self._settings_before = group_settings(optimizer)
+        devices = {param.device for param in parameters_of(optimizer)}
+        on_device = [storage for storage in state_storages(optimizer).values() if storage.device in devices]
+        self._state_before = [(weakref.ref(storage), storage.nbytes()) for storage in on_device]
+        # The load may raise, and then its parameters are the likely reason.
+        self._recorder.training.add(optimizer)
+        self._write()
+
+    def state_loaded(self, target: torch.nn.Module | torch.optim.Optimizer, state: object) -> None:
+        if self._settings_before is None or not isinstance(target, torch.optim.Optimizer):
+            return
+        kept = state_storages(target)
+        event = OptimizerLoad(
+            identity=id(target),
+            location=here().location,
+            before=self._settings_before,
+            after=group_settings(target),
+            at_default=settings_at_default(target, self._settings_before),
+            replaced_bytes=sum(nbytes for storage, nbytes in self._state_before if id(storage()) not in kept),
+        )
+        self._settings_before, self._state_before = None, []
+        self._recorder.write(event)
+        # A process that fails may not get to say anything more.
+        self._write()
+
+    def before_step(self, optimizer: torch.optim.Optimizer) -> None:
+        if self._is_done:
+            return
+        is_first_update = id(optimizer) not in self._notes
+        self._notes.setdefault(id(optimizer), OptimizerNotes()).note_update(optimizer)
+        self._with_gradients.update(id(param) for param in self._parameters() if has_gradient(param))
+        if is_first_update:
+            self._write()
+
+    def stepped(self, steps: int) -> None:
+        if self._is_done:
+            return
+        self._write()
+        if steps > 1:
+            self._ran.update(self._running)
+        self._running.clear()
+        self._is_done = steps >= _FOLLOWED_STEPS
+
+    def finish(self) -> None:
+        if self._running and not self._recorder.steps and self._recorder.training.optimizers:
+            self._write()
+
+    def _modules(self) -> list[torch.nn.Module]:
+        return list({**self._ran, **self._running}.values())
+
+    def _parameters(self) -> list[torch.Tensor]:
+        return parameters_and_buffers(self._modules())[0]
+
+    def _write(self) -> None:
+        known = dict(self._recorder.training.optimizers)
+        optimizers = [known[key] for key in dict.fromkeys([*self._notes, *known]) if key in known]
+        modules, in_use = self._modules(), set(map(id, self._parameters()))
+        stepped = {id(param) for optimizer in optimizers for param in parameters_of(optimizer)}
+        makeup = TrainingConfig(
+            step=self._recorder.steps,
+            model=model_makeup(modules, stepped, self._with_gradients) if modules else None,
+            optimizers=[optimizer_makeup(item, self._notes.get(id(item)), in_use) for item in optimizers],
+        )
+        self._recorder.write(makeup)

@@ -1,0 +1,1 @@
+"""Finds the script's live objects, and which variables lead to them."""

@@ -1,0 +1,106 @@
+"""The lines at which one step made its tensors, its arrays and other objects, by tracemalloc.
+
+A search is dozens of times slower while tracemalloc runs, and stopping it forgets every trace. So the traces of the
+newest objects are copied out first, and the search comes afterwards.
+"""
+
+import ctypes
+import gc
+import sys
+import tracemalloc
+import types
+from collections import Counter
+from collections.abc import Iterable
+
+from ...recording.places import first_users, label
+from .reach import is_tensor
+
+_TRACED_FRAMES = 25
+_NEWEST_OBJECTS = 20_000
+_MOST_TRACES = 2_000
+
+# A class, or the code of a frame or a function.
+Kind = type | types.CodeType
+
+
+def newest_objects(with_oldest_generation: bool = True) -> list[object]:
+    """Oldest first. The youngest are listed first of all, or the result would hold itself and outlive its use."""
+    young = gc.get_objects(0)[-_NEWEST_OBJECTS:]
+    old = gc.get_objects(2)[-_NEWEST_OBJECTS:] if with_oldest_generation else []
+    return old + gc.get_objects(1)[-_NEWEST_OBJECTS:] + young
+
+
+def promotions() -> int:
+    """How many collections have moved objects into the oldest generation."""
+    return sum(generation["collections"] for generation in gc.get_stats()[1:])
+
+
+def kind_of(item: object) -> Kind:
+    if type(item) is types.FrameType:
+        return item.f_code
+    return item.__code__ if type(item) is types.FunctionType else type(item)
+
+
+def start_tracing() -> bool:
+    """False if the script uses tracemalloc itself."""
+    if tracemalloc.is_tracing():
+        return False
+    tracemalloc.start(_TRACED_FRAMES)
+    return True
+
+
+class AllocationSites:
+    """Making one stops the tracing. It goes by ids, so it is good only until the script runs on."""
+
+    def __init__(self, kind: Kind | None, promotions_before: int) -> None:
+        """Beside tensors and arrays, it looks up the objects of this kind. The count is from before the step."""
+        # Listing the oldest generation walks the whole heap, and a step's objects seldom get there.
+        newest = newest_objects(with_oldest_generation=promotions() != promotions_before)
+        tensors = [item for item in newest if is_tensor(item)][-_MOST_TRACES:]
+        others = [item for item in newest if kind_of(item) is kind][-_MOST_TRACES:] if kind else []
+        self._tensors = {id(tensor): _traceback_of(tensor) for tensor in tensors}
+        self._others = list(map(_traceback_of, others))
+        self._snapshot = tracemalloc.take_snapshot() if tracemalloc.is_tracing() else None
+        tracemalloc.stop()
+
+    def line_of_kind(self) -> str | None:
+        return _commonest_line(self._others)
+
+    def line_of(self, values: list[object]) -> str | None:
+        """For the tensors and arrays that one variable holds."""
+        tensors = [value for value in values if is_tensor(value)]
+        line = _commonest_line(self._tensors.get(id(tensor)) for tensor in tensors)
+        return line or self._line_of_arrays({getattr(value, "nbytes", 0) for value in values if not is_tensor(value)})
+
+    def _line_of_arrays(self, sizes: set[int]) -> str | None:
+        """The collector does not list arrays, so they go by their size. None if several lines made such arrays."""
+        if not sizes or self._snapshot is None:
+            return None
+        of_numpy = tracemalloc.DomainFilter(True, sys.modules["numpy"].lib.tracemalloc_domain)
+        traces = [trace for trace in self._snapshot.filter_traces([of_numpy]).traces if trace.size in sizes]
+        lines = {_users_line(trace.traceback) for trace in traces[:_MOST_TRACES]}
+        return lines.pop() if len(lines) == 1 else None
+
+
+def _users_line(trace: tracemalloc.Traceback) -> str | None:
+    place = first_users((frame.filename, frame.lineno) for frame in reversed(trace))
+    return label(*place) if place else None
+
+
+def _commonest_line(traces: Iterable[tracemalloc.Traceback | None]) -> str | None:
+    lines: Counter[str | None] = Counter()
+    for trace, count in Counter(filter(None, traces)).items():
+        lines[_users_line(trace)] += count
+    return next((line for line, _ in lines.most_common() if line), None)
+
+
+def _traceback_of(value: object) -> tracemalloc.Traceback | None:
+    trace = tracemalloc.get_object_traceback(value)
+    if trace is None and sys.version_info[:2] == (3, 11):
+        # Python 3.11 looks in the wrong place for an object that has a __dict__: its block starts four words earlier.
+        look_up = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_uint, ctypes.c_size_t)(
+            ("_PyTraceMalloc_GetTraceback", ctypes.pythonapi)
+        )
+        found = look_up(0, id(value) - 4 * ctypes.sizeof(ctypes.c_void_p))
+        return tracemalloc.Traceback(found) if found else None
+    return trace

@@ -1,0 +1,241 @@
+"""What each of the script's variables holds at the end of a step, and which lines put it there."""
+
+import re
+import sys
+from collections import Counter, deque
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from ...recording.events import Census, Holding
+from ...recording.memory_events import Garbage
+from ..memory.cpu_meter import StorageCounter
+from ..tensors import storages_of
+from ..torch_internals import oldest_node
+from .allocation_sites import AllocationSites, Kind, promotions, start_tracing
+from .garbage import find_garbage
+from .graph import MAX_NODES, Graphs
+from .lines import allocated_at, stored_at
+from .reach import Slot, holder_of, is_tensor, nearest_name, search
+from .references import length_of
+from .training import Storages, Training
+
+# Apart, so that a model's many buffers do not crowd out the variables.
+_SHOWN_VARIABLES, _SHOWN_BUFFERS = 24, 8
+# Stands for unreachable objects among the holders that have grown.
+_GARBAGE = "garbage"
+_TRACED_STEPS_IN_A_ROW, _MOST_TRACED_STEPS = 6, 12
+
+
+@dataclass
+class Held:
+    """What one variable, attribute or buffer leads to. It keeps all of that alive."""
+
+    slot: Slot
+    values: list[Any] = field(default_factory=list)
+    storages: Storages = field(default_factory=dict)
+    array_bytes: int = 0
+    nodes: list[torch.autograd.graph.Node] = field(default_factory=list)
+    # How many values there are, counting those of a long container that were not followed.
+    count: float = 0
+    is_partial: bool = False
+    # For a list of records: how many values are in each container that is an attribute of them, and one of those.
+    inner_counts: Counter[object] = field(default_factory=Counter)
+    inner_slots: dict[object, Slot] = field(default_factory=dict)
+
+    def add(self, slot: Slot) -> None:
+        self.values.append(slot.value)
+        self.count += slot.stands_for
+        inner = nearest_name(slot)
+        if inner is not slot and inner.depth > self.slot.depth:
+            self.inner_counts[inner.key] += 1
+            self.inner_slots.setdefault(inner.key, inner)
+
+    def row(self, device: torch.device | None) -> Holding:
+        sizes: Counter[bool] = Counter()
+        for storage in self.storages.values():
+            sizes[device is not None and storage.device.type == device.type] += storage.nbytes()
+        # Views of a few storages are not more for being many.
+        is_many = 2 * len(self.storages) >= len(self.values) or self.array_bytes
+        scale = self.count / len(self.values) if is_many else 1
+        container = self.slot.value
+        return Holding(
+            name=self.slot.name,
+            bytes=round(scale * sizes[True]),
+            host_bytes=round(scale * (sizes[False] + self.array_bytes)),
+            count=round(self.count),
+            graph_nodes=len(self.nodes),
+            oldest_node=oldest_node(self.nodes),
+            capacity=container.maxlen if type(container) is deque else None,
+            is_partial=self.is_partial or None,
+            viewed_bytes=self._viewed_bytes(sizes.total(), scale),
+        )
+
+    def _viewed_bytes(self, kept_bytes: int, scale: float) -> int | None:
+        if self.nodes or not all(
+            type(value) is torch.Tensor and value.layout == torch.strided for value in self.values
+        ):
+            return None
+        viewed = sum(value.nbytes for value in self.values)
+        return round(scale * viewed) if 2 * viewed < kept_bytes else None
+
+
+@dataclass
+class Holdings:
+    # By each holder's description.
+    held: dict[str, Held]
+    graphs_complete: bool
+    search_complete: bool
+
+
+def find_holdings(
+    graphs: Graphs,
+    own: set[int],
+    everywhere: bool = False,
+    in_loops: bool = True,
+    first: Collection[str] = (),
+    known: Sequence[object] = (),
+) -> Holdings:
+    """Storages in `own` are left out. One that several hold goes to a holder in `first`, or else the longest."""
+    array = getattr(sys.modules.get("numpy"), "ndarray", None)
+    holdings: dict[str, Held] = {}
+    last_slots: dict[str, Slot] = {}
+    slots = search(lambda value: is_tensor(value) or type(value) is array, everywhere, in_loops, known)
+    for slot in slots:
+        if not (is_tensor(slot.value) and _is_trainings_own(slot.value, own)):
+            holder = holder_of(slot)
+            name = holder.description
+            holding = holdings.get(name) or holdings.setdefault(name, Held(holder))
+            holding.add(slot)
+            last_slots[name] = slot
+    claimed = set(own)
+    nodes: set[torch.autograd.graph.Node] = set()
+    for name in sorted(holdings, key=lambda name: (name not in first, -len(holdings[name].values))):
+        holding = holdings[name]
+        holding.is_partial = slots.may_lack_others_like(last_slots[name])
+        found = [storage for value in holding.values if is_tensor(value) for storage in storages_of(value)]
+        holding.nodes = list(graphs.nodes(holding.values, nodes))
+        found += [storage for node in holding.nodes for storage in graphs.saved(node)]
+        holding.storages = {id(storage): storage for storage in found if id(storage) not in claimed}
+        arrays = {
+            id(value): value.nbytes
+            for value in holding.values
+            if not is_tensor(value) and id(value) not in claimed and not isinstance(value.base, array or ())
+        }
+        holding.array_bytes = sum(arrays.values())
+        claimed.update(holding.storages, arrays)
+    kept = {name: item for name, item in holdings.items() if item.storages or item.array_bytes or item.nodes}
+    return Holdings(kept, len(nodes) < MAX_NODES, slots.is_complete)
+
+
+class CensusTaker:
+    def __init__(self, graphs: Graphs, counter: StorageCounter, training: Training) -> None:
+        self.graphs, self.counter, self.training = graphs, counter, training
+        self._sizes: dict[str, tuple[int, int]] = {}
+        # Each holder's own length, and its `inner_counts`.
+        self._shapes: dict[str, tuple[int, Counter[object]]] = {}
+        self._growing: set[str] = set()
+        self._grew: set[str] = set()
+        self._traced: set[str] = set()
+        self._traced_steps = self._promotions = 0
+        # While true, Python records where objects are made, and the next step must be counted.
+        self.tracing = False
+        self._wants_tracing = False
+        # During the census of a traced step.
+        self._births: AllocationSites | None = None
+        self._garbage_kind: Kind | None = None
+
+    @property
+    def saw_growth(self) -> bool:
+        return bool(self._grew)
+
+    @property
+    def traces_garbage(self) -> bool:
+        return self.tracing and _GARBAGE in self._grew - self._traced
+
+    def take(
+        self, step: int, own: set[int], device: torch.device | None, everywhere: bool, in_loops: bool
+    ) -> tuple[Census, Storages]:
+        """The event, and every storage found. Call `end` afterwards."""
+        births = self._births = AllocationSites(self._garbage_kind, self._promotions) if self.tracing else None
+        # What several hold goes to the one that has been growing, and not to the variable of the current step.
+        found = find_holdings(
+            self.graphs, own, everywhere, in_loops, first=self._grew, known=self.training.plain_states()
+        )
+        holdings = found.held
+        rows = {name: holding.row(device) for name, holding in holdings.items()}
+        sizes = {name: (row.total_bytes, row.graph_nodes) for name, row in rows.items()}
+        self._growing = {
+            name
+            for name, size in sizes.items()
+            if name in self._sizes and any(map(int.__gt__, size, self._sizes[name])) and not rows[name].is_partial
+        }
+        inner = {name: slot for name in self._growing if (slot := self._growing_part(name, holdings[name]))}
+        for name, slot in inner.items():
+            outer = holdings[name].slot.name
+            rows[name].grows_in = outer + re.sub(r"^\[.*?\]", "[*]", slot.name.removeprefix(outer))
+        self._shapes = {name: (length_of(held.slot.value), held.inner_counts) for name, held in holdings.items()}
+        if births:
+            for name in sorted(self._growing, key=sizes.__getitem__)[-_SHOWN_VARIABLES:]:
+                rows[name].made_at = births.line_of(holdings[name].values)
+                rows[name].stored_at = stored_at(inner.get(name) or holdings[name].slot)
+        largest = max(rows, key=lambda name: rows[name].bytes, default=None)
+        if largest is not None and largest not in self._grew | self._growing:
+            storages = holdings[largest].storages.values()
+            rows[largest].made_at = allocated_at(filter(None, map(self.counter.allocation_of, storages)))
+        self._sizes = {name: size for name, size in sizes.items() if not rows[name].is_partial}
+        grew = self._grew | self._growing
+        ranked = sorted(rows, key=lambda name: (name not in grew, -sizes[name][0] - 500 * sizes[name][1]))
+        shown = [name for name in ranked if not holdings[name].slot.is_buffer][:_SHOWN_VARIABLES]
+        shown += [name for name in ranked if holdings[name].slot.is_buffer][:_SHOWN_BUFFERS]
+        census = Census(
+            step=step,
+            holders={name: rows[name] for name in shown},
+            graphs_complete=found.graphs_complete,
+            search_complete=found.search_complete,
+        )
+        return census, {key: storage for holding in holdings.values() for key, storage in holding.storages.items()}
+
+    def _growing_part(self, name: str, holding: Held) -> Slot | None:
+        """The container that grows in each record, where the list of them does not."""
+        length, counts = self._shapes[name]
+        grown = (holding.inner_counts - counts).most_common(1)
+        return holding.inner_slots[grown[0][0]] if grown and 0 < length == length_of(holding.slot.value) else None
+
+    def garbage(self, step: int, reachable: set[int], device: torch.device | None) -> Garbage | None:
+        found = find_garbage(step, self.graphs, reachable, device)
+        if found is None:
+            return None
+        garbage, kind = found
+        if self._births and kind is self._garbage_kind and (line := self._births.line_of_kind()):
+            garbage.location, garbage.is_made_there = line, True
+        if garbage.is_made_there or not self.tracing:
+            self._growing.add(_GARBAGE)
+        self._garbage_kind = kind
+        return garbage
+
+    def end(self) -> None:
+        """tracemalloc slows Python down, so it runs only until each growing holder has been seen to grow."""
+        self._grew |= self._growing
+        if self.tracing:
+            self._traced |= self._growing
+            self._traced_steps += 1
+            if self._traced_steps % _TRACED_STEPS_IN_A_ROW == 0:
+                self._traced |= self._grew
+        self.tracing, self._births = False, None
+        self._wants_tracing = bool(self._grew - self._traced) and self._traced_steps < _MOST_TRACED_STEPS
+
+    def trace_next_step(self) -> None:
+        """Call it last of all at the end of a step, so that the probe's own work is not traced."""
+        if self._wants_tracing:
+            self._promotions = promotions()
+            self.tracing, self._wants_tracing = start_tracing(), False
+
+
+def _is_trainings_own(tensor: torch.Tensor, own: set[int]) -> bool:
+    """Most tensors are, and naming their holders would be most of the work."""
+    return isinstance(tensor, torch.nn.Parameter) or (
+        tensor.grad_fn is None and own.issuperset(map(id, storages_of(tensor)))
+    )

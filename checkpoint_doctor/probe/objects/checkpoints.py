@@ -1,0 +1,161 @@
+"""Checkpoints that the script loaded, and what keeps them alive.
+
+Storages are tracked, weakly, and not tensors: a view or an alias keeps the memory after its tensor is gone.
+"""
+
+import types
+import weakref
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import torch
+
+from ...fixes.cure.on_disk import is_on_disk
+from ...recording.events import CheckpointHolder, Place
+from ..tensors import storages_in, storages_of
+from .reach import Slot, holder_of, is_tensor, search
+from .references import references
+from .training import Storages, distinct_storages
+
+# A data set may call torch.load for every sample.
+_MOST_FROM_ONE_LINE = 8
+_MOST_TRACKED = 256
+_SHOWN_HOLDERS = 6
+_MOST_OBJECTS = 200_000
+
+
+@dataclass
+class LoadedFile:
+    number: int
+    place: Place
+    storages: dict[int, "weakref.ref[torch.UntypedStorage]"] = field(default_factory=dict)
+    # Each storage's count of writes in place, as it was loaded.
+    versions: dict[int, int] = field(default_factory=dict)
+    # The class of each dict, module and other object that came from the file, by its id.
+    containers: dict[int, type] = field(default_factory=dict)
+    # It has a state dict or a module in it, or one of its tensors reached load_state_dict. Otherwise it is data.
+    is_checkpoint: bool = False
+    reported: dict[str, int] | None = None
+
+    def add(self, loaded: object) -> None:
+        for node in _contents(loaded):
+            if is_tensor(node):
+                for storage in storages_of(node):
+                    self.storages[id(storage)] = weakref.ref(storage)
+                    self.versions[id(storage)] = _version(node)
+            else:
+                self.containers[id(node)] = type(node)
+                self.is_checkpoint |= _is_state(node)
+
+    def gave(self, value: object) -> bool:
+        """Most of what a file gave is soon freed, and other objects then get its ids."""
+        return self.containers.get(id(value)) is type(value)
+
+    def is_updated(self, tensor: torch.Tensor) -> bool:
+        """Whether the script has written to a tensor of this load. If so it is live state, such as an EMA's."""
+        version = _version(tensor)
+        return any(version > self.versions.get(id(storage), version) for storage in storages_of(tensor))
+
+    def alive(self, own: set[int]) -> Storages:
+        """Those that are not now the model's or the optimizer's own."""
+        return {key: storage for key, ref in self.storages.items() if (storage := ref()) is not None and key not in own}
+
+    def in_memory(self, own: set[int]) -> Storages:
+        """Of those, the ones that cost anything to keep."""
+        return {key: storage for key, storage in self.alive(own).items() if not is_on_disk(storage)}
+
+
+def _contents(loaded: object) -> Iterator[object]:
+    """Everything in a loaded value, also inside pickled modules and other objects."""
+    seen = {id(loaded)}
+    found = [loaded]
+    for node in found:
+        yield node
+        # A file has only the names of classes and functions. A bound method brings its object with it.
+        if len(found) > _MOST_OBJECTS or isinstance(node, type | types.FunctionType):
+            continue
+        for _, _, value in () if is_tensor(node) else references(node):
+            if id(value) not in seen:
+                seen.add(id(value))
+                found.append(value)
+
+
+def _version(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def _is_state(node: object) -> bool:
+    if not isinstance(node, dict):
+        return isinstance(node, torch.nn.Module | torch.optim.Optimizer)
+    return "param_groups" in node or any(
+        isinstance(key, str) and key.endswith(".weight") and is_tensor(value) for key, value in node.items()
+    )
+
+
+def bytes_by_device(storages: Storages) -> dict[str, int]:
+    sizes: Counter[str] = Counter()
+    for storage in storages.values():
+        sizes[str(storage.device)] += storage.nbytes()
+    return dict(sizes)
+
+
+class LoadedFiles:
+    def __init__(self) -> None:
+        self.all: list[LoadedFile] = []
+
+    def begin(self, place: Place) -> LoadedFile | None:
+        same_line = [file for file in self.all if file.place.location == place.location]
+        if len(self.all) >= _MOST_TRACKED or sum(not file.is_checkpoint for file in same_line) >= _MOST_FROM_ONE_LINE:
+            return None
+        self.all.append(LoadedFile(len(self.all) + 1, place))
+        return self.all[-1]
+
+    def consume(self, state: object) -> list[int]:
+        """Note what load_state_dict was given, and say which loads it came from."""
+        given, numbers = storages_in(state), []
+        for file in self.all:
+            if file.alive(set()).keys() & given.keys():
+                file.is_checkpoint = True
+                numbers.append(file.number)
+        return numbers
+
+    def retained(self, own: set[int]) -> Storages:
+        checkpoints = [file for file in self.all if file.is_checkpoint]
+        return {key: storage for file in checkpoints for key, storage in file.in_memory(own).items()}
+
+
+def _slots_holding(file: LoadedFile, kept: Storages) -> list[tuple[Slot, set[int]]]:
+    """The references from outside the loaded dict into it, each with the storages that it keeps."""
+    reached: dict[int, set[int]] = {}
+
+    def keeps(value: object) -> bool:
+        if id(value) not in reached and (is_tensor(value) or file.gave(value)):
+            reached[id(value)] = distinct_storages(filter(is_tensor, _contents(value))).keys() & kept.keys()
+        return bool(reached.get(id(value)))
+
+    found = [(slot, reached[id(slot.value)]) for slot in search(keeps)]
+    if 2 * len(set().union(*(keys for _, keys in found))) < len(kept):
+        reached.clear()
+        found = [(slot, reached[id(slot.value)]) for slot in search(keeps, everywhere=True)]
+    return found
+
+
+def holders(file: LoadedFile, kept: Storages) -> list[CheckpointHolder]:
+    """Largest first."""
+    if not kept:
+        return []
+    merged: dict[str, tuple[Slot, set[int]]] = {}
+    for slot, keys in _slots_holding(file, kept):
+        slot = holder_of(slot) if is_tensor(slot.value) else slot
+        merged.setdefault(slot.description, (slot, set()))[1].update(keys)
+    rows = [
+        CheckpointHolder(
+            name=slot.name,
+            description=description,
+            is_variable=slot.parent is None,
+            bytes=sum(kept[key].nbytes() for key in keys),
+        )
+        for description, (slot, keys) in merged.items()
+    ]
+    return sorted(rows, key=lambda row: -row.bytes)[:_SHOWN_HOLDERS]

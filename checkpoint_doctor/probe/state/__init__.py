@@ -1,0 +1,1 @@
+"""Records training state, for check-resume and diff."""

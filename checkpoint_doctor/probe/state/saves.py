@@ -1,0 +1,146 @@
+"""Collects what a script writes between two steps."""
+
+import concurrent.futures
+import contextlib
+import importlib
+import json
+import math
+import os
+import threading
+import time
+import zipfile
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from ...recording.events import Place
+from ...recording.state_events import OPTIMIZER, OWNER_MARK, SCHEDULER, Holder
+from ..guard import accesses
+from .roles import attributes_of
+from .values import MOST_LOOSE_BYTES, Describer, is_numpy, is_tensor
+
+_MOST_VALUES, _MOST_KEYS, _MAX_DEPTH = 200_000, 8, 12
+_MOST_JSON_BYTES = 2**20
+_CLOCK_SECONDS = 0.01
+# The key by which a state dict is known.
+_OWNERS = {"param_groups": OPTIMIZER, "last_epoch": SCHEDULER}
+# How long work that began in the background may take to start writing, and then to finish.
+_START_SECONDS, _FINISH_SECONDS, _POLL_SECONDS = 0.5, 600, 0.002
+
+Background = threading.Thread | concurrent.futures.Future[Any]
+
+
+@dataclass
+class PendingSave:
+    """The time between two steps."""
+
+    place: Place | None = None
+    began: float = field(default_factory=time.time)
+    # The state when the first file was written.
+    holders: list[Holder] | None = None
+    files: dict[str, None] = field(default_factory=dict)
+    contents: dict[str, list[str]] = field(default_factory=dict)
+    narrow: dict[str, str] = field(default_factory=dict)
+    shapes: set[tuple[int, ...]] = field(default_factory=set)
+    nbytes: int = 0
+    # Noted with the first file, since the model may be gone when the script has ended.
+    trained_shapes: list[tuple[int, ...]] = field(default_factory=list)
+    background: list[Background] = field(default_factory=list)
+    # By each other thread that has written, until when it counts as still at work.
+    busy_until: dict[int, float] = field(default_factory=dict)
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        """A worker that serves a queue never ends. After its write it may still rename the file, or write another."""
+        thread = threading.get_ident()
+        if thread == threading.main_thread().ident:
+            yield
+            return
+        self.busy_until[thread] = math.inf
+        try:
+            yield
+        finally:
+            self.busy_until[thread] = time.monotonic() + _START_SECONDS
+
+    def add(self, saved: object, describer: Describer) -> None:
+        pending: list[tuple[str, Any, int]] = [("", saved, 0)]
+        seen: set[int] = set()
+        entries: set[tuple[str, str]] = set()
+        while pending and len(self.contents) < _MOST_VALUES:
+            key, value, depth = pending.pop()
+            if isinstance(value, torch.storage.TypedStorage):
+                # Plain pickle hands torch each tensor's storage.
+                value = torch.empty(0, dtype=value.dtype, device=value._untyped_storage.device).set_(value)
+            if described := describer.describe(value, ""):
+                keys = self.contents.setdefault(described.digest, [])
+                is_repeat = described.shape is not None and (described.digest, key) in entries
+                entries.add((described.digest, key))
+                if (is_repeat or key not in keys) and (described.shape is None or len(keys) < _MOST_KEYS):
+                    keys.append(key)
+                if described.shape is not None:
+                    self.shapes.add(tuple(value.shape))
+                    self.nbytes += value.nbytes if not is_tensor(value) else value.numel() * value.element_size()
+                if is_tensor(value) and value.is_floating_point() and value.element_size() < 4:
+                    self.narrow[described.digest] = described.dtype or ""
+            elif id(value) not in seen and depth < _MAX_DEPTH and not isinstance(value, type):
+                seen.add(id(value))
+                children = _children(value)
+                owner = next((_OWNERS[name] for name, _ in children if name in _OWNERS), key.rpartition(OWNER_MARK)[0])
+                prefix = owner and owner + OWNER_MARK
+                pending += [(prefix + name if name else key, item, depth + 1) for name, item in children]
+
+    def add_files_of_other_programs(self) -> None:
+        """A script may hand its checkpoint to `mv` or `cp`."""
+        # A file's time comes from a coarser clock.
+        for path in (path for find in accesses.written_since for path in find(self.began - _CLOCK_SECONDS)):
+            with contextlib.suppress(OSError):
+                if os.path.getsize(path) >= self.nbytes / 2 and not _is_text(path):
+                    self.files.setdefault(path)
+
+    def add_side_files(self, describer: Describer) -> None:
+        """Scripts often keep their counters in JSON and their arrays in NumPy's files, beside the weights."""
+        for path in list(self.files):
+            with contextlib.suppress(OSError, ValueError, EOFError, zipfile.BadZipFile):
+                if path.endswith(".json"):
+                    with open(path) as file:
+                        self.add(json.loads(file.read(_MOST_JSON_BYTES)), describer)
+                elif path.endswith((".npy", ".npz")) and os.path.getsize(path) <= MOST_LOOSE_BYTES:
+                    with open(path, "rb") as binary:
+                        loaded = importlib.import_module("numpy").load(binary, allow_pickle=False)
+                        self.add(loaded if is_numpy(loaded) else dict(loaded), describer)
+
+    @property
+    def holds_weights(self) -> bool:
+        """Samples and predictions are saved with the same calls as checkpoints."""
+        shapes = set(self.trained_shapes)
+        return (
+            2 * len(shapes & self.shapes) > len(shapes) or 0 < sum(map(math.prod, self.trained_shapes)) <= self.nbytes
+        )
+
+    def wait_for_background(self) -> None:
+        """A save in another thread belongs to the step after which it began."""
+        began = time.monotonic()
+        while any(map(_is_running, self.background)) or time.monotonic() < max([0, *self.busy_until.values()]):
+            if time.monotonic() - began > (_FINISH_SECONDS if self.contents else _START_SECONDS):
+                break
+            time.sleep(_POLL_SECONDS)
+        self.background.clear()
+
+
+def _is_text(path: str) -> bool:
+    with open(path, "rb") as file:
+        return b"\0" not in file.read(512)
+
+
+def _is_running(work: Background) -> bool:
+    return work.is_alive() if isinstance(work, threading.Thread) else not work.done()
+
+
+def _children(value: object) -> list[tuple[str, object]]:
+    """A list's items have no key of their own."""
+    if isinstance(value, list | tuple):
+        return [("", item) for item in value]
+    table = dict(value) if isinstance(value, dict) else attributes_of(value)
+    return [(key if isinstance(key, str) else "", item) for key, item in table.items()]

@@ -1,0 +1,49 @@
+"""What the ranks and the runs of check-resume tell each other, through files in one folder."""
+
+import os
+
+from ...recording.plan import FILES_AT_SAVE, SAVE_OVERDUE
+
+
+class SharedFolder:
+    def __init__(self, folder: str, overlay: str) -> None:
+        self.folder, self._overlay = folder, overlay
+        # Each run has an overlay of its own.
+        self._loaded = f"loaded-{os.path.basename(overlay)}"
+
+    def _note(self, name: str) -> None:
+        os.close(os.open(os.path.join(self.folder, name), os.O_WRONLY | os.O_CREAT))
+
+    def _has(self, name: str) -> bool:
+        return os.path.exists(os.path.join(self.folder, name))
+
+    def note_save(self, updates: int) -> None:
+        self._note(f"saved-{updates}")
+
+    def was_saved(self, updates: int) -> bool:
+        """By any rank, after that many updates."""
+        return self._has(f"saved-{updates}")
+
+    def note_load(self) -> None:
+        self._note(self._loaded)
+
+    def was_loaded(self) -> bool:
+        """By any rank of this run."""
+        return self._has(self._loaded)
+
+    def note_overdue(self) -> None:
+        self._note(SAVE_OVERDUE)
+
+    def keep_files(self) -> None:
+        """Copies the script's files once. Every other rank waits, so that none begins the next save meanwhile."""
+        # Imported here, since diff also runs on systems that have neither.
+        import fcntl
+
+        from ...base.file_copies import copy_tree
+        from ..guard.memory_maps import write_back
+
+        write_back()
+        with open(os.path.join(self.folder, "lock"), "w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not self._has(FILES_AT_SAVE):
+                copy_tree(self._overlay, os.path.join(self.folder, FILES_AT_SAVE))

@@ -1,0 +1,372 @@
+"""Takes an inventory of everything that the script can reach, by the names that its author would type."""
+
+import collections
+import contextlib
+import functools
+import sys
+import traceback
+import types
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ...base.text import counted
+from ...recording import state_events as events
+from ...recording.places import frames, is_users
+from ...recording.state_events import Holder, Value
+from ..objects.reach import Slot, roots
+from ..objects.references import is_skipped, references
+from ..objects.training import state_entries
+from ..tensors import storages_of
+from .roles import attributes_of, attributes_read_by, generator_state, global_generators, role_of
+from .values import SEQUENCES, Describer, is_tensor, numbering_of
+
+_MOST_OBJECTS, _MOST_LOOSE_VALUES, _MOST_ALIASES, _MAX_DEPTH = 30_000, 50_000, 6, 8
+# A longer container is data, unless it holds tensors alone, as the shadow of a large model does.
+_LONG, _LONG_OF_TENSORS = 200, 5_000
+_MODULE_TABLES = frozenset(vars(torch.nn.Module())) - {"training"}
+_KINDS = {events.SCHEDULER: "scheduler", events.DATA: "data"}
+# What a loader's iterator holds is its workers' business, and differs by timing.
+_NOT_STATE = ("_BaseDataLoaderIter", "Future", "Queue", "Logger", "SummaryWriter", "Timer")
+_NOT_SEARCHED = ("concurrent.", "queue.", "pathlib.", "abc.", "torch._", "torch.distributed.")
+
+
+@dataclass(slots=True)
+class Reference:
+    """Where a value is held, so that it can be replaced."""
+
+    value: Any
+    # A dict, a list, a closure's cell, another object for an attribute, or the Slot of a variable.
+    owner: Any
+    key: Any
+
+
+@dataclass(slots=True)
+class _Found:
+    value: Any
+    holder: Holder
+    depth: int
+
+
+class StateSnapshot:
+    """One inventory. It refers to the script's objects, so it must not be kept."""
+
+    def __init__(self, for_watch: bool, ran: set[int], error: BaseException | None = None) -> None:
+        """`ran` has the ids of the modules that have run, and of the parameter groups that have been stepped."""
+        self.describer, self.ran = Describer(for_watch), ran
+        self.holders: dict[str, Holder] = {}
+        # Of each incidental value and each generator, by its holder's name and its path.
+        self.references: dict[tuple[str, str], Reference] = {}
+        self.complete = True
+        self._found: dict[int, _Found] = {}
+        self._variables: set[tuple[object, int]] = set()
+        self._queue: collections.deque[_Found] = collections.deque()
+        # They are described last, when the names of all parameters are known.
+        self._loose: list[tuple[Holder, str, Reference]] = []
+        self._tensor_names: dict[int, str] = {}
+        self._state_storages: set[int] = set()
+        self._search(error)
+        self._describe()
+
+    def _search(self, error: BaseException | None) -> None:
+        for name, generator in global_generators():
+            self._meet(generator, name, 0)
+        slots = [*_variables_at(error), *roots(everywhere=False)]
+        running = [*frames(), *_frames_left_by(error)]
+        users_functions = {"", *(frame.f_code.co_name for frame in running if is_users(frame.f_code.co_filename))}
+        del running
+
+        def is_own(slot: Slot) -> bool:
+            # A library's method may have the name of the user's that it calls, as `training_step` has.
+            is_libraries_self = slot.key == "self" and not _is_users_class(type(slot.value))
+            return slot.function in users_functions and not is_libraries_self
+
+        for slot in filter(is_own, slots):
+            self._variable(slot)
+        self._follow_objects()
+        # A library's frames lead to what the script never named. Their own variables are its business.
+        for slot in slots:
+            if not is_own(slot) and not _is_container(slot.value):
+                self._meet(slot.value, type(slot.value).__name__.lower() if slot.key == "self" else str(slot.key), 0)
+        self._follow_objects()
+
+    def _variable(self, slot: Slot) -> None:
+        if _is_object(slot.value):
+            self._meet(slot.value, str(slot.key), 0)
+        elif (slot.key, id(slot.value)) not in self._variables:
+            # A function's argument is often its caller's variable again.
+            self._variables.add((slot.key, id(slot.value)))
+            holder = self._new_holder(str(slot.key), events.VARIABLE, type(slot.value))
+            self._take(holder, "", Reference(slot.value, slot, slot.key), 0, set())
+
+    def _new_holder(self, name: str, role: str, cls: type) -> Holder:
+        while name in self.holders:
+            name += "'"
+        self.holders[name] = Holder(name=name, role=role, class_name=cls.__name__, values={})
+        return self.holders[name]
+
+    def _meet(self, value: object, name: str, depth: int) -> None:
+        if known := self._found.get(id(value)):
+            if len(known.holder.aliases) < _MOST_ALIASES and name != known.holder.name:
+                known.holder.aliases.append(name)
+        elif len(self._found) >= _MOST_OBJECTS:
+            self.complete = False
+        elif depth <= _MAX_DEPTH and _is_object(value):
+            found = _Found(value, self._new_holder(name, role_of(value), type(value)), depth)
+            found.holder.is_users = found.holder.role in (events.MODULE, events.OPTIMIZER) or _is_users_class(
+                type(value)
+            )
+            self._found[id(value)] = found
+            self._queue.append(found)
+
+    def _follow_objects(self) -> None:
+        while self._queue:
+            found = self._queue.popleft()
+            if found.holder.role == events.MODULE:
+                self._follow_module(found)
+            elif found.holder.role not in (events.GENERATOR, events.SCALER):
+                skipped = ("state", "param_groups", "defaults") if found.holder.role == events.OPTIMIZER else ()
+                cls: type = type(found.value)
+                for key, reference in _members(found.value):
+                    # What a scheduler only writes down, such as the last metric, cannot change a rate.
+                    is_idle = found.holder.role == events.SCHEDULER and key not in attributes_read_by(cls)
+                    if key not in skipped and not is_idle:
+                        self._take(found.holder, f".{key}", reference, found.depth, set())
+
+    def _follow_module(self, found: _Found) -> None:
+        for path, module in _submodules(found.value):
+            for key, value in attributes_of(module).items():
+                if key not in _MODULE_TABLES:
+                    self._take(found.holder, f"{path}.{key}", Reference(value, module, key), found.depth, set())
+            for table in ("_forward_hooks", "_forward_pre_hooks"):
+                for number, hook in enumerate(getattr(module, table).values()):
+                    self._meet(hook, f"{found.holder.name}{path}.{table}[{number}]", found.depth + 1)
+
+    def _take(self, holder: Holder, path: str, reference: Reference, depth: int, inside: set[int]) -> None:
+        """Plain containers belong to their holder. Any other object is a holder itself."""
+        value = reference.value
+        if _is_object(value):
+            self._meet(value, holder.name + path, depth + 1)
+            return
+        if len(self._loose) >= _MOST_LOOSE_VALUES:
+            self.complete = False
+            return
+        self._loose.append((holder, path, reference))
+        if _is_container(value) and id(value) not in inside and len(inside) < _MAX_DEPTH:
+            for position, (key, item) in enumerate(_items_worth_taking(value)):
+                label = repr(key)[:80] if type(key) in (str, int, bool, float) else f"<key {position}>"
+                self._take(holder, f"{path}[{label}]", Reference(item, value, key), depth, inside | {id(value)})
+
+    def _describe(self) -> None:
+        by_role: dict[str, list[_Found]] = collections.defaultdict(list)
+        for found in self._found.values():
+            by_role[found.holder.role].append(found)
+        optimizers = list({id(found.value.param_groups): found for found in by_role[events.OPTIMIZER]}.values())
+        stepped = {id(param) for found in optimizers for group in found.value.param_groups for param in group["params"]}
+        for found in self._outermost(by_role[events.MODULE]):
+            self._module(found, stepped)
+        for found in optimizers:
+            self._optimizer(found)
+        for found in by_role[events.SCHEDULER]:
+            self._scheduler(found)
+        for found in by_role[events.SCALER]:
+            for key, value in found.value.state_dict().items():
+                self._put(found.holder, f".state_dict()[{key!r}]", value, "scaler")
+        for found in by_role[events.GENERATOR]:
+            self._put(found.holder, "", generator_state(found.value), "rng")
+            self.references[found.holder.name, ""] = Reference(found.value, None, None)
+        # A loop over an optimizer's groups or state leaves one of them in a variable.
+        tables = {id(table) for found in optimizers for table in _tables_of(found.value)}
+        for holder, path, reference in self._loose:
+            if holder.name in self.holders and not tables & {id(reference.owner), id(reference.value)}:
+                self._loose_value(holder, path, reference)
+        self.holders = {name: holder for name, holder in self.holders.items() if holder.values}
+
+    def _outermost(self, modules: list[_Found]) -> list[_Found]:
+        """A module that is part of another is described there. The whole also answers to its names."""
+        kept, wholes = [], dict[int, _Found]()
+        parts = {id(found): [module for _, module in _submodules(found.value)] for found in modules}
+        for found in sorted(modules, key=lambda found: -len(parts[id(found)])):
+            if whole := wholes.get(id(found.value)):
+                del self.holders[found.holder.name]
+                if len(parts[id(found)]) >= len(parts[id(whole)]) - 2:
+                    whole.holder.aliases += [found.holder.name, *found.holder.aliases]
+            else:
+                kept.append(found)
+                wholes = dict.fromkeys(map(id, parts[id(found)]), found) | wholes
+        return kept
+
+    def _put(self, holder: Holder, path: str, value: object, kind: str) -> Value | None:
+        described = self.describer.describe(value, kind)
+        if described is not None and holder.values is not None:
+            holder.values[path] = described
+        return described
+
+    def _put_state(self, holder: Holder, path: str, value: Any, kind: str) -> Value | None:
+        if is_tensor(value):
+            self._state_storages.update(storage.data_ptr() for storage in storages_of(value))
+        elif isinstance(value, dict | list | tuple) and self.describer.describe(value, kind) is None:
+            for key, item in dict.items(value) if isinstance(value, dict) else enumerate(value):
+                self._put_state(holder, f"{path}[{key!r}]", item, kind)
+        return self._put(holder, path, value, kind)
+
+    def _module(self, found: _Found, stepped: set[int]) -> None:
+        holder, first_paths = found.holder, dict[int, str]()
+        for path, module in _submodules(found.value):
+            holder.ran |= id(module) in self.ran
+            for key, param in module._parameters.items():
+                own_path = path + _step_to(key)
+                if param is not None and (value := self._put_state(holder, own_path, param, "weights")):
+                    value.trainable, value.stepped = param.requires_grad, id(param) in stepped
+                    value.tied_to = first_paths.get(id(param))
+                    first_paths.setdefault(id(param), own_path)
+                    self._tensor_names.setdefault(id(param), holder.name + own_path)
+            for key, buffer in module._buffers.items():
+                value = self._put_state(holder, f"{path}.{key}", buffer, "buffers")
+                # It may be a cache.
+                if value and key in module._non_persistent_buffers_set:
+                    value.incidental = True
+                    self.references[holder.name, f"{path}.{key}"] = Reference(buffer, module._buffers, key)
+
+    @functools.cached_property
+    def _loose_names(self) -> dict[int, str]:
+        """Of each tensor's names, the one that says most: `temperature`, not `params[3]` or a loop's `p`."""
+        names = [(holder.name + path, item.value) for holder, path, item in self._loose if is_tensor(item.value)]
+        names.sort(key=lambda item: (len(item[0]) > 2 and item[0] != "param", not item[0].endswith("]"), -len(item[0])))
+        return {id(tensor): name for name, tensor in names}
+
+    def _optimizer(self, found: _Found) -> None:
+        holder, optimizer = found.holder, found.value
+        # By the base class's view, which does not place pending state.
+        state = (
+            {id(key): entry for key, entry in dict.items(optimizer.state)} if isinstance(optimizer.state, dict) else {}
+        )
+        for number, group in enumerate(optimizer.param_groups):
+            group_path = f".param_groups[{number}]"
+            for key, value in group.items():
+                if key not in ("params", "param_names"):
+                    self._put_state(holder, f"{group_path}[{key!r}]", value, "optimizer-settings")
+            self._put(holder, f"{group_path}['params']", len(group["params"]), "structure")
+            for position, param in enumerate(group["params"]):
+                name = self._tensor_names.get(id(param))
+                if name is None:
+                    # A master copy, or a tensor that is trained outside any module.
+                    name = f"{group_path}['params'][{position}]"
+                    if value := self._put_state(holder, name, param, "weights"):
+                        value.known_as = self._loose_names.get(id(param))
+                if id(param) in state:
+                    self._put_state(holder, f".state[{name.removeprefix('.')}]", state[id(param)], "optimizer-state")
+
+    def _scheduler(self, found: _Found) -> None:
+        driven = self._found.get(id(attributes_of(found.value).get("optimizer")))
+        if driven and driven.holder.role == events.OPTIMIZER and found.holder.values is not None:
+            drives = any(id(group) in self.ran for group in driven.value.param_groups)
+            found.holder.values[".optimizer"] = Value(kind="structure", digest=driven.holder.name, drives=drives)
+
+    def _loose_value(self, holder: Holder, path: str, reference: Reference) -> None:
+        value = reference.value
+        if is_tensor(value) and any(storage.data_ptr() in self._state_storages for storage in storages_of(value)):
+            return
+        kind = _KINDS.get(holder.role, "attribute")
+        described = self.describer.describe_loose(value, kind)
+        if described is None and _is_container(value):
+            described = Value(kind=kind, digest=counted(len(value), "item"), numbering=numbering_of(value))
+        if described is not None and holder.values is not None:
+            described.incidental = True
+            holder.values[path] = described
+            self.references[holder.name, path] = reference
+
+
+def _tables_of(optimizer: torch.optim.Optimizer) -> list[object]:
+    return [*optimizer.param_groups, *state_entries(optimizer)]
+
+
+def _is_container(value: object) -> bool:
+    return issubclass(type(value), (dict, *SEQUENCES))
+
+
+def _is_object(value: object) -> bool:
+    """Whether it is a holder of its own, and not a value or a plain container."""
+    cls = type(value)
+    if cls.__module__ == "builtins":
+        return cls in (types.FunctionType, types.MethodType) or (cls is type and _is_users_class(value))
+    is_value = (
+        is_tensor(value) or cls is torch.dtype or hasattr(cls, "__array_interface__") or hasattr(cls, "_member_map_")
+    )
+    return not is_value and not _is_container(value)
+
+
+def _is_users_class(cls: Any) -> bool:
+    return is_users(getattr(sys.modules.get(cls.__module__), "__file__", None) or "")
+
+
+def _members(value: Any) -> Iterator[tuple[str, Reference]]:
+    cls: type = type(value)
+    if cls is types.MethodType:
+        yield "__self__", Reference(value.__self__, value, "__self__")
+    elif cls is types.FunctionType:
+        for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
+            with contextlib.suppress(ValueError):
+                yield name, Reference(cell.cell_contents, cell, name)
+    elif _is_searched(cls):
+        # `references` knows slots and partials, and leaves out numbers.
+        members = {str(key): item for key, kind, item in references(value) if kind == "attribute"}
+        for key in getattr(cls, "__slots__", ()):
+            with contextlib.suppress(AttributeError):
+                members[key] = object.__getattribute__(value, key)
+        for key, item in (members | attributes_of(value)).items():
+            if type(key) is str and not key.startswith("__"):
+                yield key, Reference(item, value, key)
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_searched(cls: type) -> bool:
+    package = str(cls.__module__)
+    if is_skipped(package) or f"{package}.".startswith(_NOT_SEARCHED) or issubclass(cls, types.ModuleType):
+        return False
+    return not any(base.__name__ in _NOT_STATE for base in cls.__mro__)
+
+
+def _items_worth_taking(container: Any) -> list[tuple[Any, Any]]:
+    if isinstance(container, set | frozenset):
+        return []
+    base: Any = next(base for base in (dict, *SEQUENCES) if isinstance(container, base))
+    if base.__len__(container) > _LONG_OF_TENSORS:
+        return []
+    items = list(dict.items(container) if base is dict else enumerate(base.__iter__(container)))
+    if len(items) > _LONG and not all(is_tensor(item) and item.dim() for _, item in items[:2]):
+        return []
+    # A list of numbers is described whole.
+    if base is not dict and all(type(item) in (bool, int, float, str) for _, item in items):
+        return []
+    return items
+
+
+def _step_to(key: str) -> str:
+    if key.isdecimal():
+        return f"[{key}]"
+    return f".{key}" if key.isidentifier() else f"[{key!r}]"
+
+
+def _submodules(root: torch.nn.Module) -> list[tuple[str, torch.nn.Module]]:
+    found, seen = [("", root)], {id(root)}
+    for path, module in found:
+        for key, child in module._modules.items():
+            if child is not None and id(child) not in seen:
+                seen.add(id(child))
+                found.append((path + _step_to(key), child))
+    return found
+
+
+def _frames_left_by(error: BaseException | None) -> list[types.FrameType]:
+    return [frame for frame, _ in traceback.walk_tb(error.__traceback__)] if error else []
+
+
+def _variables_at(error: BaseException | None) -> Iterator[Slot]:
+    """The frames that an exception left are no longer running, but still have their variables."""
+    for frame in _frames_left_by(error):
+        if frame.f_locals is not frame.f_globals:
+            for key, value in frame.f_locals.items():
+                yield Slot(value, key, "variable", None, frame.f_code.co_name)

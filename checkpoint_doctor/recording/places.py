@@ -1,0 +1,136 @@
+"""Where something happened: on which line of the user's own code, and on which rank."""
+
+import functools
+import glob
+import linecache
+import os
+import re
+import sys
+import sysconfig
+import traceback
+from collections.abc import Iterable, Iterator, Sequence
+from types import FrameType
+from typing import NamedTuple
+
+from .events import Place
+
+_OURS = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "")
+_STANDARD = os.path.join(sysconfig.get_paths()["stdlib"], "")
+_INSTALLED = re.compile(r"(?:.*[/\\])?(?:site|dist)-packages[/\\](.*)")
+_SHOWN_CALLERS, _SHOWN_LIBRARY_FRAMES = 3, 3
+
+# A file's name, and the number of a line in it.
+Line = tuple[str, int]
+
+
+def is_ours(filename: str) -> bool:
+    return filename.startswith(_OURS)
+
+
+@functools.lru_cache(maxsize=4096)
+def is_users(filename: str) -> bool:
+    if not filename or filename.startswith((_STANDARD, "<frozen", "<eval_with_key")) or is_ours(filename):
+        return False
+    return not is_installed(filename)
+
+
+def is_installed(path: str) -> bool:
+    return _installed_name(path) is not None
+
+
+@functools.lru_cache(maxsize=4096)
+def _installed_name(filename: str) -> str | None:
+    """For a file of an installed package, its path from the package on, such as `peft/peft_model.py`."""
+    if installed := _INSTALLED.match(filename):
+        return installed[1]
+    # The first entry is the script's own folder.
+    for entry in sys.path[1:]:
+        folder = os.path.join(os.path.abspath(entry), "")
+        if filename.startswith(folder) and _is_install_target(folder):
+            return filename.removeprefix(folder)
+    return None
+
+
+@functools.cache
+def _is_install_target(folder: str) -> bool:
+    """As `pip install --target` leaves it."""
+    return not os.path.join(os.getcwd(), "").startswith(folder) and bool(glob.glob("*.dist-info", root_dir=folder))
+
+
+def frames(frame: FrameType | None = None) -> Iterator[FrameType]:
+    frame = frame or sys._getframe(1)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def label(filename: str, line: int) -> str:
+    relative = os.path.relpath(filename) if os.path.isabs(filename) else filename
+    return f"{os.path.basename(filename) if relative.startswith('..') else relative}:{line}"
+
+
+def _package(filename: str) -> str | None:
+    name = None if is_ours(filename) else _installed_name(filename)
+    return name and name.partition(os.sep)[0]
+
+
+def first_users(lines: Iterable[Line]) -> Line | None:
+    """Of lines from the innermost outwards, the first in the user's code, or else the first outside torch and us."""
+    lines = list(lines)
+    users = (line for line in lines if is_users(line[0]))
+    outside_torch = (line for line in lines if _package(line[0]) not in (None, "torch"))
+    return next(users, None) or next(outside_torch, None)
+
+
+def running_lines(error: BaseException | None = None) -> list[Line]:
+    """From the innermost outwards. With an error, they begin where that was raised."""
+    raised_in = reversed(list(traceback.walk_tb(error.__traceback__))) if error else ()
+    lines = [(frame.f_code.co_filename, line) for frame, line in raised_in]
+    return lines + [(frame.f_code.co_filename, frame.f_lineno) for frame in frames()]
+
+
+def here(error: BaseException | None = None) -> Place:
+    """The user's line, its text, and the library that made the call on its behalf, if any."""
+    lines = running_lines(error)
+    place = first_users(lines)
+    if place is None:
+        return Place()
+    packages = [_package(filename) for filename, _ in lines[: lines.index(place)]]
+    via = next((name for name in reversed(packages) if name not in (None, "torch", "safetensors")), None)
+    return Place(location=label(*place), source=linecache.getline(*place).strip()[:300], via=via)
+
+
+class Origin(NamedTuple):
+    """A line of the user's code, with what is around it on the stack. Both lists begin with the innermost."""
+
+    location: str | None = None
+    # The user's lines that led to it.
+    callers: tuple[str, ...] = ()
+    # The libraries' lines beneath it. Those of torch are left out where there are others.
+    library: tuple[str, ...] = ()
+
+
+def origin_of(lines: Sequence[Line]) -> Origin:
+    """`lines` are a stack, from the innermost outwards."""
+    place = first_users(lines)
+    if place is None:
+        return Origin()
+    at = lines.index(place)
+    callers = [label(*line) for line in lines[at + 1 :] if is_users(line[0]) and not line[0].startswith("<")]
+    beneath = [line for line in lines[:at] if _package(line[0])]
+    beneath = [line for line in beneath if _package(line[0]) != "torch"] or beneath[:1]
+    library = [f"{_installed_name(filename)}:{number}" for filename, number in beneath]
+    return Origin(label(*place), tuple(callers[:_SHOWN_CALLERS]), tuple(library[:_SHOWN_LIBRARY_FRAMES]))
+
+
+class RankOf(NamedTuple):
+    rank: int
+    world_size: int
+
+
+def rank_of_process() -> RankOf:
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        return RankOf(distributed.get_rank(), distributed.get_world_size())
+    rank = os.environ.get("RANK") or os.environ.get("LOCAL_RANK") or ""
+    return RankOf(int(rank) if rank.isdecimal() else 0, 1)

@@ -1,1 +1,0 @@
-"""Results to terminal text, JSON, Markdown and HTML."""

@@ -1,0 +1,70 @@
+"""A finding's fix agrees with the trials, and the patch is the smallest edit that worked."""
+
+import pytest
+
+from checkpoint_doctor.analysis.run.resume_findings import RUN_FIX
+from checkpoint_doctor.base.findings import finding
+from checkpoint_doctor.base.results import Cause, Comparison, Trial
+from checkpoint_doctor.commands.compare_resume.verdict import best_edit, reconcile
+
+MIB = 2**20
+KEPT = finding("checkpoint-retained", "It is held.", "Add `del ckpt` after train.py:7.", holder="ckpt")
+COUNTERS = finding("step-on-device", "They are on the GPU.", "Load to the CPU.")
+
+
+def trial(name, extra_mib, cause="checkpoint-retained", **fields):
+    extra = extra_mib * MIB
+    figures = {"peak_allocated_bytes": 100 * MIB + extra, "extra_allocated_bytes": extra, "removes_extra": not extra}
+    return Trial(name, "ok", "what it does", name, causes=[Cause(cause, extra)], **figures | fields)
+
+
+def comparison(*fixes, item=KEPT, **fields):
+    trials = [trial("fresh", 0), trial("as-written", 10), *fixes]
+    return Comparison(device="cuda", workload="", trials=trials, findings=[item], **fields)
+
+
+@pytest.mark.parametrize(
+    ("result", "fix"),
+    [
+        (
+            comparison(trial("run", 0), trial("release", 0), recommended="run", patch="release"),
+            "This was gone in the trial run: what it does. It was gone with the patch too.",
+        ),
+        (
+            comparison(trial("run", 10), trial("release", 4, "allocator-layout"), recommended="release"),
+            "This was gone in the trial release: what it does.",
+        ),
+        (
+            comparison(trial("run", 10), Trial("release", "failed")),
+            "No fix that was tried removed this: run, release.",
+        ),
+        (
+            comparison(trial("run", 10), Trial("release", "skipped", reason="`ckpt` is read later")),
+            "No fix that was tried removed this: run. No edit is given, because `ckpt` is read later.",
+        ),
+        (
+            comparison(),
+            "A suggestion, not tried: let go of `ckpt` once nothing reads it any more, or start with ckpt-doctor run.",
+        ),
+        (
+            comparison(item=finding("checkpoint-retained", "", RUN_FIX, holder="model.ckpt")),
+            f"A suggestion, not tried: s{RUN_FIX[1:]}",
+        ),
+        (comparison(trial("release", 0), item=COUNTERS), "A suggestion, not tried: load to the CPU."),
+        (comparison(item=finding("not-comparable", "", "Use one batch size.")), "Use one batch size."),
+    ],
+)
+def test_a_findings_fix(result, fix):
+    assert reconcile(result).findings[0].fix == fix
+
+
+@pytest.mark.parametrize(
+    ("fixes", "name"),
+    [
+        ([trial("run", 0), trial("a", 4), trial("b", 0), trial("c", 0)], "b"),
+        ([trial("a", 6), trial("b", 4), trial("c", 4)], "b"),
+        ([trial("a", 0, state_matches=False), Trial("b", "failed"), trial("c", 10)], None),
+    ],
+)
+def test_the_edit_that_is_given_as_the_patch(fixes, name):
+    assert getattr(best_edit(comparison(*fixes), ["a", "b", "c"]), "strategy", None) == name

@@ -1,0 +1,38 @@
+"""Other random numbers are a warning. The same ones on every rank are an error."""
+
+import pytest
+
+from checkpoint_doctor.analysis.state_diff.followed import follow
+from checkpoint_doctor.analysis.state_diff.ranks import RankCheck
+from checkpoint_doctor.commands.check_resume.verdict import judge
+from checkpoint_doctor.recording.reader import Process
+from checkpoint_doctor.recording.state_events import FORWARD, GENERATOR, Holder, Inventory, Stretch, Update, Value
+
+
+def one_step(seed):
+    stretch, process = Stretch(number=1, steps_done=3, recorded_steps=3, after_save=False), Process()
+    for updates in (0, 1):
+        state = Value(kind="rng", digest=f"{seed}{updates}")
+        holder = Holder(name="noise", role=GENERATOR, class_name="Generator", values={"": state})
+        process.add(Inventory(point=FORWARD, stretch=1, updates=updates, holders=[holder]))
+    flags = dict.fromkeys(("had_gradients", "skipped", "on_gpu"), False)
+    results = {"losses": [seed], "gradients": str(seed), "gradient_sample": [seed]}
+    process.add(Update(stretch=1, step=1, inputs=["#1"], batch_size=4, rates=[0.1], **results, **flags))
+    return follow(process, stretch)
+
+
+@pytest.mark.parametrize(
+    ("fresh", "resumed", "ranks", "cause", "severity"),
+    [
+        ((1, 2), (1, 1), [1], "shared-by-ranks", "error"),
+        ((1, 2), (3, 3), [0, 1], "shared-by-ranks", "error"),
+        ((1, 2), (3, 4), [0, 1], "not-restored", "warning"),
+        ((1, 1), (3, 3), [0, 1], "not-restored", "warning"),
+    ],
+)
+def test_the_seeds_of_two_ranks(fresh, resumed, ranks, cause, severity):
+    checks = [RankCheck(rank, one_step(fresh[rank]), one_step(resumed[rank]), []) for rank in (0, 1)]
+    result = judge(checks, None, repeats=True)
+    assert [(item.name, item.cause, item.ranks) for item in result.lost] == [("noise", cause, ranks)]
+    assert [item.severity for item in result.findings] == [severity]
+    assert ("is whole" in result.verdict) == (severity == "warning")
