@@ -18,6 +18,7 @@ if TYPE_CHECKING:
         StorageError,
         TooNewError,
         TruncatedError,
+        UnguardedError,
         UnreadableError,
         UsageError,
     )
@@ -60,6 +61,7 @@ __all__ = [
     "TooNewError",
     "Trial",
     "TruncatedError",
+    "UnguardedError",
     "UnreadableError",
     "UsageError",
     "Workload",
@@ -99,6 +101,7 @@ _HOMES = {
     "TooNewError": "base.errors",
     "Trial": "base.results",
     "TruncatedError": "base.errors",
+    "UnguardedError": "base.errors",
     "UnreadableError": "base.errors",
     "UsageError": "base.errors",
     "Workload": "base.strategies",
