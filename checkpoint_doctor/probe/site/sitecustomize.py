@@ -38,14 +38,14 @@ def _start_probe() -> None:
 def _cure_once_torch_is_imported() -> None:
     # A wrapper may call any Python, for any purpose. One that never imports torch is not worth a word.
     if sys.version_info >= (3, 10):  # noqa: UP036
-        imports = _our_module("live.imports")
+        imports = _our_module("base.imports")
         imports.watch_imports()
         imports.after_import("torch", _cure)
 
 
 def _cure(torch: ModuleType) -> None:
     try:
-        _our_module("fixes.waiting.cure").enable_for_command()
+        _our_module("fixes.cure.switch").enable_for_command()
     except Exception as error:
         sys.stderr.write("ckpt-doctor: every load is left to torch, because the cure failed: " + repr(error) + "\n")
 
