@@ -1,13 +1,14 @@
 """The fixes that add a call of empty_cache() before training, or take it out of the loop."""
 
 import ast
+from collections.abc import Sequence
 
 from ..recording.plan import ProbePlan
+from .edits.changes import Change, Insert
 from .edits.files import NoEdit, SourceFile, imported_name
-from .edits.rewrite import Change, Insert
 from .edits.route import route
 from .edits.script import Script
-from .fix import Fix
+from .fix import Fix, Outcome
 from .release import Release
 from .trial.edited_source import Edit
 
@@ -23,6 +24,15 @@ class EmptyCache(Edit):
         if not positions:
             raise NoEdit("your own code has no line between the load and the training")
         return [*changes, Insert(positions[-1], "torch.cuda.empty_cache()")]
+
+    def skip_reason(self, script: Script, tried: Sequence[Outcome]) -> str | None:
+        if reason := super().skip_reason(script, tried):
+            return reason
+        if not any(load.is_to_gpu for load in script.loads):
+            return "nothing is loaded to the GPU"
+        if any(outcome.fix.name == Release.name and outcome.leaves_tensors for outcome in tried):
+            return f"an empty cache cannot help where {Release.name} does not"
+        return None
 
 
 def _imports_torch(file: SourceFile) -> bool:

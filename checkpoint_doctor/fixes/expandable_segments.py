@@ -1,11 +1,12 @@
 """Lets the CUDA allocator grow a segment, so that its layout matters less."""
 
 import os
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Mapping, MutableMapping, Sequence
 
+from .edits.changes import Change
 from .edits.files import NoEdit
-from .edits.rewrite import Change
 from .edits.script import Script
+from .fix import Outcome
 from .release import Release
 from .trial.edited_source import Edit
 
@@ -19,6 +20,7 @@ class ExpandableSegments(Edit):
     summary = "any loaded dict released, with expandable segments"
     advice = f"{_VARIABLES[0]}={SETTING}"
     suggested_by = ("cache-growth", "fragmentation")
+    asks_little = True
 
     def set_environment(self, environment: MutableMapping[str, str]) -> None:
         super().set_environment(environment)
@@ -35,6 +37,13 @@ class ExpandableSegments(Edit):
         add_expandable_segments(environment)
         name = _variable_in(environment)
         return ["env", f"{name}={environment[name]}", *resume]
+
+    def skip_reason(self, script: Script, tried: Sequence[Outcome]) -> str | None:
+        return super().skip_reason(script, tried) or already_expandable()
+
+
+def already_expandable() -> str | None:
+    return "expandable segments are on already" if SETTING in (allocator_settings(os.environ) or "") else None
 
 
 def allocator_settings(environment: Mapping[str, str]) -> str | None:

@@ -1,14 +1,24 @@
 """What every fix has in common."""
 
-from collections.abc import Mapping, MutableMapping
-from typing import TYPE_CHECKING
+from collections.abc import Mapping, MutableMapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 from ..recording.events import Setting
 from ..recording.plan import ProbePlan
 
 if TYPE_CHECKING:
-    from .edits.rewrite import Change
+    from .edits.changes import Change
     from .edits.script import Script
+
+
+class Outcome(NamedTuple):
+    """What the trial of a fix showed."""
+
+    fix: "Fix"
+    closes_gap: bool
+    helps: bool
+    # Whether it failed, or still allocates more than a fresh start.
+    leaves_tensors: bool
 
 
 class Fix:
@@ -23,6 +33,15 @@ class Fix:
     suggested_by: tuple[str, ...] = ()
     # Whether it does the same arithmetic in another order, which changes the last digits of the losses.
     changes_rounding = False
+    # Whether its command is one small change. Where it needs no edit too, it is tried before the others.
+    asks_little = False
+    # Whether other fixes' losses may be compared with its own, where the unchanged resume takes no step.
+    is_reference = False
+
+    @property
+    def is_edit(self) -> bool:
+        """Whether the command stays as it is."""
+        return self.command([]) is None
 
     @property
     def parts(self) -> list["Fix"]:
@@ -45,4 +64,12 @@ class Fix:
 
     def command(self, resume: list[str]) -> list[str] | None:
         """What the user would type in place of the resume command. None where that stays as it is."""
+        return None
+
+    def skip_reason(self, script: "Script", tried: Sequence[Outcome]) -> str | None:
+        """Each trial costs a start-up of the user's trainer. This says why its own cannot tell anything new, if so."""
+        for outcome in tried:
+            # Once a command has closed the gap, the smallest edit that does so is still worth knowing.
+            if outcome.closes_gap and (outcome.fix.is_edit or not self.is_edit):
+                return f"{outcome.fix.name} closes the gap, and asks less"
         return None

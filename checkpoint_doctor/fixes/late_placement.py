@@ -1,10 +1,13 @@
 """What `run` does, as an edit: tensors wait on disk, and optimizer state reaches the GPU when a fresh run's does."""
 
 import ast
+from collections.abc import Sequence
 
-from .edits.rewrite import Change, Insert
+from .edits.changes import Change, Insert
 from .edits.route import Position
 from .edits.script import Script
+from .fix import Outcome
+from .run import Run
 from .trial.edited_source import Edit
 
 
@@ -25,3 +28,14 @@ class LatePlacement(Edit):
             Insert(position, "from checkpoint_doctor import enable_safe_resume"),
             Insert(position, "enable_safe_resume()"),
         ]
+
+    def skip_reason(self, script: Script, tried: Sequence[Outcome]) -> str | None:
+        if reason := super().skip_reason(script, tried):
+            return reason
+        run = next((outcome for outcome in tried if outcome.fix.name == Run.name), None)
+        if run is None or run.closes_gap:
+            return None
+        # Where a library loads, this is the only edit there is, so it is worth having even if it only helps.
+        if run.helps and not any(outcome.helps and outcome.fix.is_edit for outcome in tried):
+            return None
+        return f"it does what {Run.name} does, which does not close the gap"

@@ -1,8 +1,8 @@
 """Lets go of the loaded dict, and of whatever else keeps its tensors, once nothing will read them again."""
 
+from .edits.changes import Change
 from .edits.files import NoEdit
 from .edits.last_use import release_after_last_use
-from .edits.rewrite import Change
 from .edits.script import Script, ScriptLoad
 from .trial.edited_source import Edit
 

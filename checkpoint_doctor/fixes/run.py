@@ -1,16 +1,19 @@
 """`ckpt-doctor run`, which cures the resume from outside and needs no edit."""
 
-from collections.abc import MutableMapping
+from collections.abc import MutableMapping, Sequence
 
 from ..recording.plan import ProbePlan
-from .expandable_segments import add_expandable_segments
-from .fix import Fix
+from .edits.script import Script
+from .expandable_segments import add_expandable_segments, already_expandable
+from .fix import Fix, Outcome
 
 
 class Run(Fix):
     name = "run"
     summary = "started by ckpt-doctor run"
     needs_cuda = False
+    asks_little = True
+    is_reference = True
 
     def install(self, plan: ProbePlan) -> None:
         from .cure.switch import enable_safe_resume
@@ -25,9 +28,13 @@ class RunExpandable(Run):
     name = "run-expandable"
     summary = "started by ckpt-doctor run --expandable-segments"
     needs_cuda = True
+    asks_little = False
 
     def set_environment(self, environment: MutableMapping[str, str]) -> None:
         add_expandable_segments(environment)
 
     def command(self, resume: list[str]) -> list[str]:
         return ["ckpt-doctor", "run", "--expandable-segments", "--", *resume]
+
+    def skip_reason(self, script: Script, tried: Sequence[Outcome]) -> str | None:
+        return super().skip_reason(script, tried) or already_expandable()

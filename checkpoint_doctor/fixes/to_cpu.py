@@ -2,8 +2,8 @@
 
 import ast
 
+from .edits.changes import Change, SetArgument
 from .edits.files import NoEdit, last_name
-from .edits.rewrite import Change, SetArgument
 from .edits.script import Script, ScriptLoad
 from .trial.edited_source import Edit
 

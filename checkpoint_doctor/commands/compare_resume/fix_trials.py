@@ -1,7 +1,7 @@
 """Tries the fixes of a user's resume command."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from ...analysis.processes import checkpoint_loads, device_of, node_host_peak, noticeable_bytes
@@ -10,15 +10,9 @@ from ...base.results import Comparison, Trial
 from ...base.secrets import LEFT_OUT, command_text, hide_in_command, hide_secrets, without_secrets
 from ...base.strategies import select
 from ...fixes.edits.files import NoEdit
-from ...fixes.edits.patch import Patch, patch_of
-from ...fixes.edits.rewrite import rewritten
+from ...fixes.edits.patch import Patch, patch_of, rewritten
 from ...fixes.edits.script import Script, ScriptLoad
-from ...fixes.empty_cache import EmptyCache
-from ...fixes.expandable_segments import SETTING, ExpandableSegments, allocator_settings
-from ...fixes.fix import Fix
-from ...fixes.late_placement import LatePlacement
-from ...fixes.release import Release
-from ...fixes.run import Run, RunExpandable
+from ...fixes.fix import Fix, Outcome
 from ...fixes.table import FIXES, RESUME_FIXES
 from ...launch import recorded
 from ...launch.commands import as_command
@@ -61,7 +55,9 @@ def working_folder() -> str:
     return os.path.realpath(os.getcwd())
 
 
-def propose(fix: Fix, script: Script, resume: list[str]) -> Proposal:
+def propose(fix: Fix, script: Script, resume: list[str], device: str) -> Proposal:
+    if fix.needs_cuda and device != "cuda":
+        return Proposal(fix, impossible="needs a CUDA GPU")
     proposal = Proposal(fix, fix.command(resume))
     try:
         if proposal.command is None and not script.loads:
@@ -127,7 +123,7 @@ def compare_and_fix(
         on_diagnosis(without_secrets(reconcile(judge(evidence))))
 
     script = script_of(evidence.resumes[0].process, evidence.fresh.process)
-    proposals = in_order_of_effort([_proposal(fix, script, resume_words, evidence.device) for fix in fixes])
+    proposals = in_order_of_effort([propose(fix, script, resume_words, evidence.device) for fix in fixes])
     _Trials(runs, resume_words, evidence, written).try_each(proposals, script, every_one=bool(chosen))
     result = judge(evidence)
     # Only an edit that needs nothing else, and that `patch` will take in the working folder.
@@ -143,49 +139,18 @@ def compare_and_fix(
     return reconcile(result)
 
 
-def _proposal(fix: Fix, script: Script, resume: list[str], device: str) -> Proposal:
-    if fix.needs_cuda and device != "cuda":
-        return Proposal(fix, impossible="needs a CUDA GPU")
-    return propose(fix, script, resume)
-
-
 def in_order_of_effort(proposals: list[Proposal]) -> list[Proposal]:
-    """A variable alone asks less than `run` with that variable, and either asks less than any edit."""
-
-    def effort(proposal: Proposal) -> int:
-        if type(proposal.fix) is Run:
-            return 0
-        if isinstance(proposal.fix, ExpandableSegments) and proposal.command and not proposal.patch:
-            return 1
-        return 2
-
-    return sorted(proposals, key=effort)
+    """A small change of the command asks less than any edit. The rest keep the table's order."""
+    return sorted(proposals, key=lambda item: not (item.fix.asks_little and item.command and not item.patch))
 
 
-def why_needless(
-    proposal: Proposal, script: Script, tried: Mapping[str, Trial], written: Trial, fresh: Trial
-) -> str | None:
-    """Each trial costs a start-up of the user's trainer. This says why one cannot tell anything new, if so."""
-    fix = proposal.fix
-    for name, trial in tried.items():
-        # Once a command has closed the gap, the smallest edit that does so is still worth knowing.
-        is_edit = FIXES[name].command([]) is None
-        if trial.removes_extra and (is_edit or proposal.command):
-            return f"{name} closes the gap, and asks less"
-    if isinstance(fix, ExpandableSegments | RunExpandable) and SETTING in (allocator_settings(os.environ) or ""):
-        return "expandable segments are on already"
-    if isinstance(fix, LatePlacement) and (run := tried.get(Run.name)) and not run.removes_extra:
-        helping = [name for name, trial in tried.items() if trial.status == "ok" and helps(trial, written, fresh)]
-        # Where a library loads, this is the only edit there is, so it is worth having even if it only helps.
-        if Run.name not in helping or any(FIXES[name].command([]) is None for name in helping):
-            return f"it does what {Run.name} does, which does not close the gap"
-    if isinstance(fix, EmptyCache):
-        if not any(load.is_to_gpu for load in script.loads):
-            return "nothing is loaded to the GPU"
-        released = tried.get(Release.name)
-        if released and (released.status == "failed" or (released.extra_allocated_bytes or 0) > tolerance(fresh)):
-            return f"an empty cache cannot help where {Release.name} does not"
-    return None
+def outcome_of(fix: Fix, trial: Trial, written: Trial, fresh: Trial) -> Outcome:
+    return Outcome(
+        fix,
+        closes_gap=bool(trial.removes_extra),
+        helps=trial.status == "ok" and helps(trial, written, fresh),
+        leaves_tensors=trial.status == "failed" or (trial.extra_allocated_bytes or 0) > tolerance(fresh),
+    )
 
 
 class _Trials:
@@ -209,12 +174,12 @@ class _Trials:
         """Adds a row for each to the evidence."""
         evidence = self._evidence
         written = against_fresh(evidence.resumes[0], evidence.fresh)
-        tried: dict[str, Trial] = {}
+        tried: list[Outcome] = []
 
         def why_skipped(proposal: Proposal) -> str | None:
             if proposal.impossible or every_one:
                 return proposal.impossible
-            return why_needless(proposal, script, tried, written, evidence.fresh.trial)
+            return proposal.fix.skip_reason(script, tried)
 
         for number, proposal in enumerate(proposals):
             fix = proposal.fix
@@ -223,9 +188,10 @@ class _Trials:
                 evidence.fixes.append(Measured(Trial(fix.name, "skipped", fix.summary, reason=reason)))
             else:
                 evidence.fixes.append(self._try(proposal))
-                tried[fix.name] = against_fresh(evidence.fixes[-1], evidence.fresh)
+                trial = against_fresh(evidence.fixes[-1], evidence.fresh)
+                tried.append(outcome_of(fix, trial, written, evidence.fresh.trial))
         evidence.notes += self._reruns.notes
-        if not self._has_losses and any(trial.status == "ok" for trial in tried.values()):
+        if not self._has_losses and any(row.trial.status == "ok" for row in evidence.fixes):
             compared = f"those of {self._reference.name}" if self._reference else "nothing"
             evidence.notes.append(
                 f"The resume command took no step, so the fixes' losses were compared with {compared}."
@@ -235,7 +201,7 @@ class _Trials:
         fix = proposal.fix
         self._edited[fix] = proposal.edited
         rerun = self._reruns.with_fix(fix)
-        if rerun.status == "ok" and isinstance(fix, Run) and not self._has_losses and self._reference is None:
+        if rerun.status == "ok" and fix.is_reference and not self._has_losses and self._reference is None:
             self._reference, self._reruns = fix, self._reruns_against(rerun.run)
         # An edit that broke the script is not shown, so that nobody applies it.
         code = proposal.code if rerun.status == "ok" else ""

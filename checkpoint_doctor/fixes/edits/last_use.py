@@ -5,9 +5,9 @@ from collections import Counter
 
 from ...recording.events import CheckpointHolder
 from .calls import Calls, Mention
+from .changes import Insert
 from .files import Function, NoEdit, SourceFile, is_compound
 from .liveness import Liveness
-from .rewrite import Insert
 from .route import Position, route, shared_start
 from .script import Script, ScriptLoad, Statement
 from .variables import Attribute, Holder, Variable, assigned_names

@@ -1,14 +1,15 @@
-"""Edited files as a unified diff."""
+"""The files with a fix's changes made, and their unified diff."""
 
 import difflib
 import io
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from ...base.secrets import hide_secrets
+from .changes import Change
 from .files import SourceFile
 
 _CONTEXT_LINES = 3
@@ -19,6 +20,16 @@ class Patch:
     text: str
     # Where `patch -p1` applies it: the working folder, unless a file is outside that, which patch refuses.
     folder: str
+
+
+def rewritten(changes: Sequence[Change]) -> dict[SourceFile, bytes]:
+    """The new contents of each file that changes."""
+    # LibCST takes most of a second to import.
+    from .transformer import transformed
+
+    distinct = list(dict.fromkeys(changes))
+    files = dict.fromkeys(change.file for change in distinct)
+    return {file: transformed(file, [change for change in distinct if change.file is file]) for file in files}
 
 
 def patch_of(edited: Mapping[SourceFile, bytes], working_folder: str) -> Patch:

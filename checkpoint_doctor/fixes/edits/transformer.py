@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 import libcst as cst
 
+from .changes import Change, Insert, SetArgument
 from .files import NoEdit, SourceFile
-from .rewrite import Change, Insert, SetArgument
 
 _Line = TypeVar("_Line", cst.SimpleStatementLine, cst.SimpleStatementSuite)
 _Statement = cst.BaseSmallStatement | cst.BaseCompoundStatement

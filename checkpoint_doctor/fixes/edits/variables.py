@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from .calls import Calls, Mention, names_attribute
+from .changes import Insert
 from .files import Function, Loop, NoEdit, SourceFile, last_name
-from .rewrite import Insert
 from .route import Position, is_docstring
 
 

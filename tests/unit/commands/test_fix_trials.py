@@ -4,7 +4,7 @@ import pytest
 from recordings import MIB, a_load, a_process, out_of_memory, retained, steps
 
 from checkpoint_doctor.base.results import Trial
-from checkpoint_doctor.commands.compare_resume.fix_trials import Proposal, in_order_of_effort, script_of, why_needless
+from checkpoint_doctor.commands.compare_resume.fix_trials import Proposal, in_order_of_effort, outcome_of, script_of
 from checkpoint_doctor.fixes.edits.patch import Patch
 from checkpoint_doctor.fixes.edits.script import Script, ScriptLoad
 from checkpoint_doctor.fixes.table import FIXES, RESUME_FIXES
@@ -38,20 +38,21 @@ def proposals(can_release):
 def test_only_trials_that_can_tell_something_new_are_run(monkeypatch, closing, can_release, names):
     for variable in ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"):
         monkeypatch.delenv(variable, raising=False)
-    script, tried = Script([ScriptLoad(a_stack(), is_to_gpu=True)], None, "/"), {}
+    script, tried = Script([ScriptLoad(a_stack(), is_to_gpu=True)], None, "/"), []
     for proposal in proposals(can_release):
-        if why_needless(proposal, script, tried, WRITTEN, FRESH) is None:
-            name = proposal.fix.name
-            tried[name] = Trial(name, "ok", removes_extra=name in closing)
-    assert list(tried) == names
+        fix = proposal.fix
+        if fix.skip_reason(script, tried) is None:
+            tried.append(outcome_of(fix, Trial(fix.name, "ok", removes_extra=fix.name in closing), WRITTEN, FRESH))
+    assert [outcome.fix.name for outcome in tried] == names
 
 
 @pytest.mark.parametrize(
     ("extra_mib", "is_tried"), [({"run": 5}, True), ({"run": 50}, False), ({"run": 5, "release": 9}, False)]
 )
 def test_late_placement_is_tried_where_it_is_the_only_edit_that_would_help(extra_mib, is_tried):
-    tried = {name: Trial(name, "ok", extra_needed_bytes=extra * MIB) for name, extra in extra_mib.items()}
-    reason = why_needless(Proposal(FIXES["late-placement"]), Script([], None, "/"), tried, WRITTEN, FRESH)
+    trials = [Trial(name, "ok", extra_needed_bytes=extra * MIB) for name, extra in extra_mib.items()]
+    tried = [outcome_of(FIXES[trial.strategy], trial, WRITTEN, FRESH) for trial in trials]
+    reason = FIXES["late-placement"].skip_reason(Script([], None, "/"), tried)
     assert (reason is None) == is_tried
 
 

@@ -6,7 +6,7 @@ import textwrap
 import weakref
 from dataclasses import dataclass, field
 
-from checkpoint_doctor.fixes.edits.rewrite import rewritten
+from checkpoint_doctor.fixes.edits.patch import rewritten
 from checkpoint_doctor.fixes.edits.script import Script, ScriptLoad
 from checkpoint_doctor.fixes.table import FIXES
 from checkpoint_doctor.recording.events import CallStack, CheckpointHolder, SourceLine

@@ -7,8 +7,7 @@ import pytest
 from edited_scripts import edited, holder, script_of
 
 from checkpoint_doctor.fixes.edits.files import NoEdit
-from checkpoint_doctor.fixes.edits.patch import patch_of
-from checkpoint_doctor.fixes.edits.rewrite import rewritten
+from checkpoint_doctor.fixes.edits.patch import patch_of, rewritten
 from checkpoint_doctor.fixes.table import FIXES
 from checkpoint_doctor.render.document import Code, Document
 from checkpoint_doctor.render.terminal import render_text
