@@ -1,11 +1,10 @@
 """Walking an index's tree. Each node is visited once, so cycles and shared nodes cost nothing extra."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
 from ..base.dtypes import ITEM_BYTES
 from ..base.errors import UnreadableError
-from .formats.sections.pairing import view_identity
 from .index import CompoundTensor, DenseTensor, KeyPath, Placeholder, SavedTensor, Storage
 
 MAX_DEPTH = 400
@@ -114,3 +113,10 @@ def _used_bytes(views: list[DenseTensor]) -> int:
         spanned += max(0, start + length - max(start, end))
         end = max(end, start + length)
     return min(spanned, sum({view_identity(view): view.nbytes for view in views}.values()))
+
+
+def view_identity(tensor: SavedTensor) -> Hashable:
+    """Equal for tied weights."""
+    if isinstance(tensor, DenseTensor) and tensor.storage is not None:
+        return tensor.storage, tensor.offset, tensor.shape, tensor.stride
+    return tensor

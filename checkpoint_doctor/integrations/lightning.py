@@ -14,7 +14,7 @@ from torch import nn
 
 from ..base.errors import MismatchError, UnreadableError
 from ..checkpoints.formats.reader import read_whole_index
-from ..checkpoints.formats.sections.lookup import section_at
+from ..checkpoints.formats.sections.roles import section_at
 from ..checkpoints.index import Index
 from ..checkpoints.resume.job import Job, Resumed
 from ..checkpoints.resume.loader import Loader

@@ -39,8 +39,7 @@ from checkpoint_doctor.checkpoints.checkpointer import preemption
 from checkpoint_doctor.checkpoints.formats import reader
 from checkpoint_doctor.checkpoints.live.ranks import RankGroup
 from checkpoint_doctor.checkpoints.live.torch_internals import default_store
-from checkpoint_doctor.checkpoints.save import sharded
-from checkpoint_doctor.checkpoints.save.background import snapshot
+from checkpoint_doctor.checkpoints.save import sharded, snapshot
 from checkpoint_doctor.checkpoints.storage import atomic
 
 device, folder, wanted = sys.argv[1], Path(sys.argv[2]), sys.argv[3:]

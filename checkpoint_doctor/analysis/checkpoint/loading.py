@@ -11,13 +11,7 @@ from ...checkpoints.formats.sections.pairing import distinct_weights, moments, p
 from ...checkpoints.formats.weights_only import refusals
 from ...checkpoints.index import CompoundTensor, DenseTensor, Index, KeyPath, Section, Storage, dotted
 from ...checkpoints.keys import WRAPPER_PARTS
-from ...checkpoints.tree import (
-    dense_tensors,
-    named_children,
-    storages,
-    tensors,
-    wasted_bytes,
-)
+from ...checkpoints.tree import dense_tensors, named_children, storages, tensors, wasted_bytes
 from .contents import REPAIR, Check, Evidence, is_partitioned
 
 _SAFE_RESUME_READS_IT = "safe_resume() reads it without running any of its code."

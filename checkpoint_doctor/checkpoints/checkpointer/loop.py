@@ -12,17 +12,17 @@ from typing import Any
 import torch
 
 from ...base.errors import CheckpointError, UsageError
+from .. import pending_save
 from ..index import Role
 from ..live.ranks import RankGroup
 from ..live.targets import targets_of
 from ..resume import restore
 from ..resume.job import Resumed
-from ..save.archive.writer import Writing
-from ..save.background import pending
-from ..save.background.snapshot import release_kept_memory
 from ..save.checkpoint import Request, save
 from ..save.collect import RankState, check_names
 from ..save.destination import fixed_location
+from ..save.snapshot import release_kept_memory
+from ..save.zip_writer import Writing
 from ..storage.paths import PathLike
 from . import preemption
 from .folder import STEP_KEY, RunFolder, Saved, is_trial
@@ -199,7 +199,7 @@ class Checkpointer:
             CheckpointError: This save failed. In the background, that is the third failure in a row: the first two
                 are warnings. At the first step, also if the folder cannot be written or another live job has it.
         """
-        with pending.own_turn():
+        with pending_save.own_turn():
             plan = self._started()
             self.step += 1
             self._counted = self.step
@@ -227,17 +227,17 @@ class Checkpointer:
 
     def save(self, extras: dict[str, Any] | None = None) -> None:
         """Save now, between two steps, as at the end of the run. `extras` are as for `after_step`."""
-        with pending.own_turn():
+        with pending_save.own_turn():
             self._started()
             self._note_step(extras, looks_afresh=True)
             self._save(extras, self._background)
 
     def wait(self) -> None:
         """Return when the last checkpoint is on disk, and raise CheckpointError if it could not be written."""
-        with pending.own_turn():
+        with pending_save.own_turn():
             self._end_write()
             failure, self._failure = self._failure, None
-            if failure := failure or pending.take_failure():
+            if failure := failure or pending_save.take_failure():
                 raise failure
 
     def _started(self) -> SharedPlan:
@@ -294,7 +294,7 @@ class Checkpointer:
             self._save_before_stopping(None, self._member.last_step)
 
     def _save_before_stopping(self, extras: dict[str, Any] | None, earlier: LastStep | None = None) -> None:
-        if failure := pending.take_failure():
+        if failure := pending_save.take_failure():
             warnings.warn(str(failure), stacklevel=3)
         self._save(extras, background=False, earlier=earlier)
 
@@ -302,7 +302,7 @@ class Checkpointer:
         """Wait for this Checkpointer's write in the background. Returns whether it failed."""
         if self._write is None:
             return False
-        self._failure, self._write = pending.failure_of(self._write), None
+        self._failure, self._write = pending_save.failure_of(self._write), None
         self._failures = self._failures + 1 if self._failure else 0
         return self._failure is not None
 
@@ -312,7 +312,7 @@ class Checkpointer:
             warnings.warn(f"{self._failure} It will be tried again.", stacklevel=3)
 
     def _finish_writing(self, may_try_again: bool) -> CheckpointError | None:
-        with pending.own_turn():
+        with pending_save.own_turn():
             self._end_write()
             if self._failures and may_try_again and self._member is not None and self._member.last_step is not None:
                 failure = self._failure
@@ -321,7 +321,7 @@ class Checkpointer:
                     if failure is not None:
                         warnings.warn(f"{failure} Step {self._counted:,} has now been saved.", stacklevel=3)
             failure, self._failure = self._failure, None
-            others_failure = pending.take_failure()
+            others_failure = pending_save.take_failure()
             release_kept_memory()
             return failure or others_failure
 

@@ -12,9 +12,9 @@ from ..index import DenseTensor, KeyPath, dotted
 from ..keys import is_running_statistic
 from ..live.torch_internals import local_part
 from ..optimizer_kinds import PARAMETER_SHAPED_KEYS
-from ..save.archive.reading import Readers, Run, run_of
-from ..save.archive.threads import run_on_threads
 from ..save.collect import RankState, SectionState
+from ..tensors.reading import Readers, Run, run_of
+from ..threads import run_on_threads
 
 _IS_BIG_ENDIAN = sys.byteorder == "big"
 

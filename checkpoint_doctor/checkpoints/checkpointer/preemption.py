@@ -20,7 +20,7 @@ from torch.utils.hooks import RemovableHandle
 
 from ...base.errors import CheckpointError
 from ...base.ticker import Ticker
-from ..save.background import pending
+from .. import pending_save
 from .last_step import LastStep
 from .plan import SharedPlan
 
@@ -93,7 +93,7 @@ class Preemption:
                 deadline = time.monotonic() + _LATE_SIGNAL_SECONDS
                 while not self.signals.received and time.monotonic() < deadline:
                     time.sleep(0.02)
-            with pending.own_turn():
+            with pending_save.own_turn():
                 if not self.signals.received or self._has_given_up or isinstance(error, KeyboardInterrupt):
                     return 0
                 members = self.members if error else [member]
@@ -127,7 +127,7 @@ class Preemption:
         self._tries_at = self._tries_at or time.monotonic() + _PATIENCE_SECONDS
         if not asked and time.monotonic() < self._tries_at:
             return
-        turn = pending.own_turn()
+        turn = pending_save.own_turn()
         if not turn.acquire(blocking=False):
             if plan and asked:
                 plan.vote(None, asked)
@@ -170,7 +170,7 @@ class Preemption:
                 raise SystemExit(SIGNALLED_STATUS + self._stopped)
 
         def before_change(*_: object) -> None:
-            with pending.own_turn():
+            with pending_save.own_turn():
                 exit_if_stopped()
 
         def before_forward(module: torch.nn.Module, _: object) -> None:

@@ -18,7 +18,7 @@ from ...base.errors import (
 )
 from ...base.text import listing
 from ..index import Index
-from ..save_threads import wait_for_pending_save
+from ..pending_save import wait_for_pending_save
 from ..storage import entries
 from ..storage.fetched import in_parallel, threads_for
 from ..storage.paths import PathLike, as_url, for_caller, is_remote, join, location, split

@@ -1,10 +1,12 @@
 """The objects that a caller passes to save or restore, inside any framework's wrappers."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import nn
 
 from ...base.errors import UsageError
 from ...base.text import counted
@@ -19,6 +21,8 @@ _INNER = {
     ("lightning", "LightningOptimizer"): "optimizer",
     ("lightning", "_FabricModule"): "module",
 }
+# Their section in a checkpoint.
+OUTSIDE_PARAMETERS_KEY = "checkpoint_doctor_parameters"
 
 
 @dataclass
@@ -115,3 +119,32 @@ def unwrap(wrapped: Any) -> Any:
         if attribute := _INNER.get((package, cls.__name__)):
             return unwrap(getattr(wrapped, attribute))
     return wrapped
+
+
+def key_of(optimizer_key: str, position: int) -> str:
+    """`position` counts through all of the optimizer's groups."""
+    return f"{optimizer_key}[{position}]"
+
+
+def outside_parameters(optimizer: Target, targets: list[Target]) -> dict[int, torch.Tensor]:
+    """By position. A call with no module at all leaves the weights to another call on purpose."""
+    modules = [target.live for target in targets if isinstance(target.live, nn.Module)]
+    if not modules:
+        return {}
+    inside = {tensor for module in modules for tensor in itertools.chain(module.parameters(), module.buffers())}
+    state = getattr(optimizer.live, "state", ())
+    return {
+        position: param
+        for position, param in enumerate(parameters_of(optimizer))
+        if param not in inside
+        and (param.requires_grad or param in state)
+        and not (nn.parameter.is_lazy(param) or param.is_meta)
+    }
+
+
+def holder_of(parameters: dict[str, torch.Tensor]) -> nn.Module:
+    """A module with these as its state dict, so that they are saved and restored as any weights are."""
+    holder = nn.Module()
+    for key, param in parameters.items():
+        holder.register_buffer(key, param)
+    return holder

@@ -6,6 +6,7 @@ import inspect
 import sys
 import types
 from collections.abc import Iterator
+from importlib import import_module
 from typing import Any, cast
 
 import torch
@@ -21,6 +22,7 @@ _VALUE_BLIND = (
 # cudaHostRegisterPortable
 _FOR_EVERY_GPU = 1
 _HOOK_TABLES = ("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks")
+_DTENSOR_PACKAGE = "torch.distributed.tensor" if torch.__version__ >= "2.5" else "torch.distributed._tensor"
 
 
 def _home(function: object) -> str:
@@ -163,3 +165,23 @@ def quantized_from(values: torch.Tensor, quantizer: tuple[Any, ...]) -> torch.Te
         return torch._make_per_tensor_quantized_tensor(values, *quantizer)
     scales, zero_points, axis = quantizer
     return torch._make_per_channel_quantized_tensor(values, torch.as_tensor(scales), torch.as_tensor(zero_points), axis)
+
+
+def with_local_part(tensor: Any, local: torch.Tensor) -> torch.Tensor:
+    """The same DTensor around other memory."""
+    other: torch.Tensor = type(tensor)(local, tensor._spec, requires_grad=False)
+    return other
+
+
+def own_shard(tensor: Any) -> tuple[torch.Tensor, tuple[int, ...]] | None:
+    """The part, and where in the whole it starts. None where this rank has no part of it."""
+    local = local_part(tensor)
+    if tensor.device_mesh.get_coordinate() is None or not local.numel():
+        return None
+    locate = import_module(f"{_DTENSOR_PACKAGE}._utils").compute_local_shape_and_global_offset
+    _, offsets = locate(tensor.shape, tensor.device_mesh, tensor.placements)
+    return local.detach(), tuple(offsets)
+
+
+def dense_copy_on_host(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())

@@ -4,7 +4,7 @@ import torch
 
 from ...base.errors import AmbiguousError, MismatchError
 from ...base.text import listing
-from ..formats.sections.lookup import section_at
+from ..formats.sections.roles import section_at
 from ..index import KeyPath, Section
 from ..live.generators import StatefulGenerator
 from ..live.targets import Target

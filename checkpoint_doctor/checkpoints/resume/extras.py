@@ -7,8 +7,8 @@ from ..formats.salvage import holds_all
 from ..index import HEADER_KEY, SMALL_BYTES, DenseTensor, Index, KeyPath, SavedTensor, Section, dotted
 from ..live.targets import Target
 from ..tree import named_children, storage_bytes, tensors
+from .allocation import Views
 from .job import Job
-from .values.tensors import Views
 
 _ABSENT = object()
 _CONSEQUENCES = {

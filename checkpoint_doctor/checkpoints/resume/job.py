@@ -10,10 +10,10 @@ import torch
 from ...base.dtypes import ITEM_BYTES, is_floating
 from ..index import Index
 from .loader import Loader
-from .values.receiver import Receiver
+from .receiver import Receiver
 
 if TYPE_CHECKING:
-    from .optimizers.match import StateMatch
+    from .optimizers.pairing import StateMatch
 
 
 @dataclass(frozen=True)

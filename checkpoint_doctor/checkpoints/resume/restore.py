@@ -21,15 +21,19 @@ from ...base.text import listing
 from ..formats.reader import read_index
 from ..index import Section
 from ..live.ranks import RankGroup
-from ..live.targets import Target, parameter_names, targets_of
-from ..save_threads import wait_for_pending_save
+from ..live.targets import Target, buffer_names, parameter_names, targets_of
+from ..pending_save import wait_for_pending_save
 from ..storage.paths import PathLike
 from .choose import choose, named_paths
 from .extras import load_extras, report_left_out
 from .job import Job, Resumed, Step
 from .models.averages import undo_mmengines_swap
 from .optimizers.outside import outside_step
-from .rank_state import use_own_ranks_state
+from .ranks.agreement import check_ranks_agree
+from .ranks.fsdp1 import refuse_one_ranks_shards, use_flat_shards
+from .ranks.own_state import use_saved_rank_state
+from .ranks.torch_folders import drop_other_stages, regroup_flat_optimizers, use_own_copies
+from .ranks.zero import use_local_optimizers
 from .rng import RngStep, rng_sections
 from .salvage import report_salvage, require_whole, salvaging
 
@@ -209,3 +213,17 @@ def _overwritten(changed: list[str], targets: list[Target]) -> str:
     has_weights = any(isinstance(target.live, torch.nn.Module) and target.name in changed for target in targets)
     weights = "Weights were already overwritten" if has_weights else "No weights were overwritten"
     return f"{weights}. Do not use {', '.join(changed)} until a resume has succeeded."
+
+
+def use_own_ranks_state(job: Job, targets: list[Target], ranks: RankGroup) -> None:
+    """Rewrites the job's index, and replaces a wrapper among the targets by the object that holds its state."""
+    job.parameter_names, job.buffer_names = parameter_names(targets), buffer_names(targets)
+    check_ranks_agree(job, targets, ranks)
+    use_saved_rank_state(job, targets, ranks)
+    use_own_copies(job, targets, ranks)
+    refuse_one_ranks_shards(job, targets, ranks)
+    use_flat_shards(job, targets)
+    # The ranks meet in here. So one that has failed by now is not waited for in FSDP1's collective state_dict().
+    elsewhere = drop_other_stages(job, targets, ranks)
+    regroup_flat_optimizers(job, targets, elsewhere)
+    use_local_optimizers(job, targets)

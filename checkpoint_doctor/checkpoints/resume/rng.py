@@ -10,7 +10,7 @@ import torch
 
 from ...base.errors import MismatchError
 from ...base.text import listing
-from ..formats.sections.lookup import section_at
+from ..formats.sections.roles import section_at
 from ..formats.sections.state_dicts import rng_kind
 from ..index import SavedTensor, Section, dotted, key_text
 from ..live.ranks import RankGroup

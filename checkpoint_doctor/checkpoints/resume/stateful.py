@@ -14,13 +14,13 @@ from ..live.loader_internals import continue_without_drawing, is_stateful_loader
 from ..live.rebuilding import own_attributes
 from ..live.targets import unwrap
 from ..tree import storages
+from .allocation import Place, Views, moved
 from .job import Job
 from .loader import names_a_class
 from .models.averages import with_shadow_parameters
 from .optimizers.regrouped import regrouped_scheduler
+from .receiver import is_pickled_code
 from .settings import keep_in_state, kept_settings, replaced_base_rates, replaced_in_state, report_replaced
-from .values.receiver import is_pickled_code
-from .values.tensors import Place, Views, moved
 
 # Kept by some versions of every scheduler, and so no sign of its kind.
 _COMMON_SCHEDULER_KEYS = {"verbose", "last_epoch", "base_lrs", "optimizer"}

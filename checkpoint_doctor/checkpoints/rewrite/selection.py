@@ -6,7 +6,7 @@ from typing import Any
 from ...base.errors import UsageError
 from ...base.text import listing
 from .. import keys as rank_layout
-from ..formats.sections.lookup import section_at
+from ..formats.sections.roles import section_at
 from ..index import HEADER_KEY, Index, Section
 from ..tree import named_children
 

@@ -12,10 +12,9 @@ from ...base.errors import UnreadableError
 from ...base.results import Change
 from ...base.text import format_size
 from ..formats.pickles.tensor_calls import STORAGE_DTYPES
-from ..formats.sections.pairing import view_identity
+from ..formats.zip_layout import Record
 from ..index import CompoundTensor, DenseTensor, Global, Placeholder, SavedTensor, Storage, contiguous_stride, dotted
-from ..save.archive.zip_layout import Record
-from ..tree import dense_tensors, wasted_bytes
+from ..tree import dense_tensors, view_identity, wasted_bytes
 from .values import Values, tie_of, values_of
 
 _STORAGE_CLASSES = {dtype: f"torch.{name}" for name, dtype in STORAGE_DTYPES.items() if name != "UntypedStorage"}

@@ -18,9 +18,9 @@ from ...base.dtypes import ITEM_BYTES, word_bytes
 from ...base.errors import TruncatedError, UnreadableError
 from ...base.text import MIB
 from ..formats.readers.distributed_folder import unpack
-from ..formats.sections.pairing import view_identity
 from ..index import DenseTensor, Index, SavedTensor, Storage, contiguous_stride
 from ..storage.file_bytes import OpenFile, Spool, is_fetched, opened, read_into, reading_threads, storage_chunks
+from ..tree import view_identity
 from .casting import cast
 
 Item = TypeVar("Item")

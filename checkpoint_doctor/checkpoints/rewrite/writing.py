@@ -12,8 +12,8 @@ from zlib_ng.zlib_ng import crc32
 from ...base.errors import CheckpointError, DamagedError, UnreadableError, UsageError
 from ...base.results import Change, Mended, Progress
 from ...base.text import MIB, format_size, listing
+from ..formats.zip_layout import Record, zip_parts
 from ..index import Index
-from ..save.archive.zip_layout import Record, zip_parts
 from ..storage import entries
 from ..storage.atomic import replace_file
 from ..storage.paths import PathLike, as_url, location, split

@@ -12,11 +12,10 @@ import torch
 
 from ..index import SMALL_BYTES, KeyPath
 from ..live.ranks import RankGroup
-from ..live.torch_internals import is_dtensor
+from ..live.torch_internals import is_dtensor, own_shard
 from ..tree import walk
 from .collect import RankState, SectionState
 from .digests import digest
-from .shards import own_shard
 
 
 @dataclass

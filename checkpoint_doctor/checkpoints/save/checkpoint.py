@@ -13,18 +13,18 @@ from typing import IO, Any, Literal, Protocol, overload
 import torch
 
 from ...base.errors import CheckpointError, UsageError
+from .. import pending_save
 from ..index import Role
 from ..live.ranks import RankGroup
 from ..live.targets import Target, cuda_device, targets_of
 from ..storage.paths import PathLike
 from .agree import agree
-from .archive.writer import Writing, write_values
-from .background import pending
-from .background.snapshot import Snapshot, release_kept_memory
 from .collect import RankState, check_names, collect
 from .concurrent_updates import ConcurrentUpdateCheck
 from .contents import assemble
 from .destination import Place, choose_destination, place_of
+from .snapshot import Snapshot, release_kept_memory
+from .zip_writer import Writing, write_values
 
 # Each one competes with training for a core and for the GIL. More hardly make the disk faster.
 _BACKGROUND_THREADS = 2
@@ -135,8 +135,8 @@ class Request:
 
 
 def save(request: Request) -> Future[None] | None:
-    with pending.turn_to_save() as interrupts_a_save:
-        failure = pending.take_failure()
+    with pending_save.turn_to_save() as interrupts_a_save:
+        failure = pending_save.take_failure()
         try:
             future, failure_on_any_rank = _save(request, interrupts_a_save, str(failure or ""))
         except BaseException:
@@ -163,20 +163,20 @@ def _save(request: Request, interrupts_a_save: bool, failure: str) -> tuple[Futu
         is_copy = False
         if not isinstance(source, ConcurrentUpdateCheck):
             own = source.collect(ranks)
-        elif request.background and not failure and not interrupts_a_save and not pending.is_exiting():
+        elif request.background and not failure and not interrupts_a_save and not pending_save.is_exiting():
             own, is_copy = _collect_a_copy(request, targets, ranks, source)
         else:
             own = collect(targets, request.extras or {}, ranks)
             source.collected()
         if not is_copy:
             _finish(request, place, own, ranks, Writing(check=source.check))
-            return pending.finished() if request.background else None, failure
+            return pending_save.finished() if request.background else None, failure
 
     def finish_in_background() -> None:
         with ranks.all_or_none():
             _finish(request, place, own, ranks, Writing(_BACKGROUND_THREADS))
 
-    return pending.start(finish_in_background, request.has_owner), ""
+    return pending_save.start(finish_in_background, request.has_owner), ""
 
 
 def _collect_a_copy(

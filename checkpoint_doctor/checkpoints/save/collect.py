@@ -12,11 +12,18 @@ from ...base.text import listing
 from ..index import HEADER_KEY, KeyPath, Role
 from ..keys import is_running_statistic, unwrapped
 from ..live import generators
-from ..live.outside_parameters import OUTSIDE_PARAMETERS_KEY, holder_of, key_of, outside_parameters
 from ..live.parallel_internals import broadcast_buffers, fsdp1_units, is_zero, whole_fsdp1_weights, zero_own_state
 from ..live.plain_values import TAG, to_plain
 from ..live.ranks import RankGroup
-from ..live.targets import Target, cuda_device, parameter_names
+from ..live.targets import (
+    OUTSIDE_PARAMETERS_KEY,
+    Target,
+    cuda_device,
+    holder_of,
+    key_of,
+    outside_parameters,
+    parameter_names,
+)
 from ..live.torch_internals import is_dtensor
 from ..tensors.origins import saving
 from ..tree import walk

@@ -13,8 +13,8 @@ import torch
 from ...base.errors import UsageError
 from ..live.targets import Target, parameters_of
 from ..live.torch_internals import local_part
-from ..save_threads import THREAD_NAME
-from .archive.reading import Reader, Run, run_of
+from ..tensors.reading import Reader, Run, run_of
+from ..threads import THREAD_NAME
 
 # Fused optimizers and writes through `.data` leave a tensor's version as it was, so some values are compared too.
 _SAMPLED_TENSORS = 6

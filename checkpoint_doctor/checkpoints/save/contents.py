@@ -8,9 +8,9 @@ import torch
 
 from .. import keys as rank_layout
 from ..index import HEADER_KEY, KeyPath
-from ..live.outside_parameters import OUTSIDE_PARAMETERS_KEY
 from ..live.plain_values import version_needed
 from ..live.ranks import RankGroup
+from ..live.targets import OUTSIDE_PARAMETERS_KEY
 from .agree import Agreement, is_shard
 from .collect import RankState, holds_dtensor, holds_tensor, refuse_repeats, split
 

@@ -22,17 +22,15 @@ from ...base.text import listing
 from ..formats.readers.distributed_folder import METADATA_NAME
 from ..index import HEADER_KEY, KeyPath, dotted
 from ..live.ranks import RankGroup
-from ..live.torch_internals import is_dtensor
+from ..live.torch_internals import dense_copy_on_host, is_dtensor, own_shard
 from ..storage import entries
 from ..storage.atomic import not_saved, replace_file, sync_folder
 from ..storage.paths import is_remote, join
-from .archive.pickling import Alone
-from .archive.reading import run_of
-from .archive.writer import Writing, write_values
+from ..tensors.reading import run_of
 from .contents import Contents
 from .destination import GENERATION, Destination
-from .readable import refuse_unreadable
-from .shards import dense_copy_on_host, own_shard
+from .pickling import Alone
+from .zip_writer import Writing, refuse_unreadable, write_values
 
 
 @dataclass

@@ -14,7 +14,7 @@ import torch
 
 from ...base.text import MIB
 from ..live.torch_internals import pin_host_memory, unpin_host_memory
-from .workers import share
+from ..threads import share
 
 _HUGE_PAGE_BYTES = 2 * MIB
 _CLEARED_AT_ONCE_BYTES = 64 * MIB

@@ -15,14 +15,14 @@ from typing import IO
 from zlib_ng.zlib_ng import crc32
 
 from ...base.errors import CheckpointError, DamagedError
+from ...base.host import has_room_on_disk, host_free_bytes, ranks_on_this_host
 from ...base.memory import CHUNK_BYTES
 from ...base.text import GIB, format_size, listing
 from ..index import Source, Storage
 from ..storage.fetched import FetchedFile
 from ..storage.file_bytes import OpenFile, is_fetched, opened, plan_reads, raw_ranges, reading_threads, storage_chunks
 from ..storage.paths import SCRATCH_VARIABLE, is_remote, scratch_folder
-from .host import has_room_on_disk, host_free_bytes, ranks_on_this_host
-from .workers import share
+from ..threads import share
 
 _FICLONE = 0x40049409
 _SPARE_BYTES = GIB

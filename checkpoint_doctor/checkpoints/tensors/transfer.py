@@ -20,10 +20,10 @@ from ...base.text import listing
 from ..formats.non_finite import scan_chunk
 from ..index import DenseTensor, Storage
 from ..storage.file_bytes import OpenFile, opened, plan_reads, read_into, reading_threads
+from ..threads import share
 from .buffers import host_buffer
 from .pieces import Copy, Piece, checksum_matches, cover, split
 from .private_copy import inflate
-from .workers import share
 
 _ALIGNMENT = 64
 

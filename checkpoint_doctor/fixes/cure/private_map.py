@@ -16,12 +16,11 @@ from collections.abc import Callable, Iterator
 import torch
 
 from ...base.errors import UsageError
+from ...base.host import has_room_on_disk, ranks_on_this_host
 from ...base.memory import rounded_up
 from ...base.text import GIB, KIB, MIB, format_size
 from ...checkpoints.storage.paths import SCRATCH_VARIABLE, scratch_folder
-from ...checkpoints.tensors.host import has_room_on_disk, ranks_on_this_host
-from ...checkpoints.tensors.workers import share
-from .on_disk import marked
+from ...checkpoints.threads import share
 
 # A smaller storage stays in ordinary memory. Step counters and generator states live long, and would keep a file.
 MIN_MAPPED_BYTES = 16 * KIB
@@ -34,6 +33,11 @@ _POPULATE_READ = 22
 
 # Where some bytes start, and how many there are.
 Span = tuple[int, int]
+# It is set on the storage, since `ckpt-doctor run`, the probe and the script may each have a copy of this package.
+_MARK = "_mapped_from_private_copy"
+_ENTRY_BYTES = 8
+# The top three bits of a page's entry in /proc/self/pagemap.
+_PRESENT, _SWAPPED, _FILE_BACKED = 0x80, 0x40, 0x20
 
 
 class NoPrivateCopy(Exception):
@@ -156,3 +160,33 @@ def _folder_with_room(nbytes: int) -> str:
     raise NoPrivateCopy(
         f"no disk has room for a private copy of {format_size(needed)}. Set {SCRATCH_VARIABLE} to a folder on one"
     )
+
+
+def marked(storage: torch.UntypedStorage) -> torch.UntypedStorage:
+    setattr(storage, _MARK, True)
+    return storage
+
+
+def is_on_disk(storage: torch.UntypedStorage) -> bool:
+    """False from the first write to it, and wherever the system cannot tell."""
+    if not getattr(storage, _MARK, False):
+        return False
+    if _may_be_written(storage):
+        setattr(storage, _MARK, False)
+        return False
+    return True
+
+
+def _may_be_written(storage: torch.UntypedStorage) -> bool:
+    """The kernel is asked, because a tensor's version misses writes through `.data` and NumPy."""
+    # The pages at either end are shared with other storages.
+    first = -(-storage.data_ptr() // mmap.PAGESIZE)
+    count = max(0, (storage.data_ptr() + storage.nbytes()) // mmap.PAGESIZE - first)
+    try:
+        with open("/proc/self/pagemap", "rb") as pages:
+            pages.seek(first * _ENTRY_BYTES)
+            entries = pages.read(count * _ENTRY_BYTES)
+    except OSError:
+        return True
+    states = set(entries[_ENTRY_BYTES - 1 :: _ENTRY_BYTES])
+    return not states or any(state & (_PRESENT | _SWAPPED) and not state & _FILE_BACKED for state in states)

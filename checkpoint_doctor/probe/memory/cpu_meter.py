@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import torch
 
-from ...fixes.cure.on_disk import is_on_disk
+from ...fixes.cure.private_map import is_on_disk
 from ...recording.places import is_ours
 from ..objects.graph import Graphs
 from ..tensors import storages_of

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from ...fixes.cure.on_disk import is_on_disk
+from ...fixes.cure.private_map import is_on_disk
 from ...recording.events import CheckpointHolder, Place
 from ..tensors import storages_in, storages_of
 from .reach import Slot, holder_of, is_tensor, search

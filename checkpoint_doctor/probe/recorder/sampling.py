@@ -7,8 +7,8 @@ from collections.abc import Callable
 import torch
 from torch.utils.hooks import RemovableHandle
 
+from ...base.host import host_free_bytes
 from ...base.text import MIB
-from ...checkpoints.tensors.host import host_free_bytes
 from ...recording.events import Event, Split, Splits, Step
 from ..meters import nvidia_smi_bytes, resident_record
 from ..objects.census import CensusTaker

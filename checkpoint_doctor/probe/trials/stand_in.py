@@ -8,11 +8,11 @@ from torch import nn
 
 from ...base.errors import UsageError
 from ...base.strategies import Workload
-from ...checkpoints.formats.sections.pairing import distinct_weights, moments, pair_state, view_identity
+from ...checkpoints.formats.sections.pairing import distinct_weights, moments, pair_state
 from ...checkpoints.index import Index, SavedTensor, Section
 from ...checkpoints.optimizer_kinds import saved_kind
 from ...checkpoints.tensors.transfer import torch_dtype
-from ...checkpoints.tree import storage_bytes
+from ...checkpoints.tree import storage_bytes, view_identity
 
 
 def main_sections(index: Index) -> tuple[Section | None, Section | None]:

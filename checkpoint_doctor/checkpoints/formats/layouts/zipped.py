@@ -9,8 +9,8 @@ from ...index import HEADER_KEY, Index, Source, Span, Storage
 from ...storage.file_bytes import Spool, opened, storage_chunks
 from .. import limits
 from ..readers.folder_files import add_parts, checked_name, missing_file, natural_order
-from ..readers.foreign import describe_zip, is_exported_program
 from ..readers.single_file import SEARCHED_BYTES, looks_like_checkpoint
+from ..readers.torch_zip import describe_zip, is_exported_program
 from ..readers.zip_directory import Record, data_offset
 from .folders import read_known_layout
 

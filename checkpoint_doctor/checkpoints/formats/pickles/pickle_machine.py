@@ -12,6 +12,8 @@ from collections.abc import Callable
 from typing import Any
 
 from ....base.errors import DamagedError, TruncatedError
+from ...index import Source
+from ...storage.file_bytes import OpenFile, read_at
 from .. import limits
 from .builder import Builder
 
@@ -44,13 +46,19 @@ _SIZED: dict[int, tuple[int, Callable[[bytes], Any]]] = {
     pickle.LONG1[0]: (1, _signed),
     pickle.LONG4[0]: (4, _signed),
 }
+
+
 _LINES: dict[int, Callable[[bytes], Any]] = {
     pickle.INT[0]: lambda line: line == b"01" if line in (b"00", b"01") else int(line),
     pickle.LONG[0]: lambda line: int(line.rstrip(b"L")),
     pickle.FLOAT[0]: float,
     pickle.UNICODE[0]: lambda line: codecs.decode(line, "raw-unicode-escape"),
 }
+
+
 _CONSTANTS = {pickle.NONE[0]: None, pickle.NEWTRUE[0]: True, pickle.NEWFALSE[0]: False, pickle.EMPTY_TUPLE[0]: ()}
+
+
 _EMPTY: dict[int, Callable[[], Any]] = {
     pickle.EMPTY_DICT[0]: dict,
     pickle.EMPTY_LIST[0]: list,
@@ -213,3 +221,21 @@ class _Machine:
             stack.append(stack[-1])
         else:
             raise DamagedError(f"its index has the pickle instruction {code!r}, which torch.save does not write")
+
+
+def read_pickle_at(file: OpenFile, source: Source, offset: int, end: int | None = None) -> tuple[Any, int, Builder]:
+    """The tree, the file position after it, and its builder. Reads little of what follows, which is tensor data."""
+    end = source.size if end is None else end
+    window = 2**16
+    while True:
+        builder = Builder(source)
+        data = read_at(file, offset, min(window, end - offset))
+        try:
+            root, length = read_pickle(data, builder, complete=False)
+            return root, offset + length, builder
+        except TruncatedError:
+            if offset + window >= end:
+                raise
+            if window >= limits.INDEX_BYTES:
+                raise limits.past_limit("bytes of index", limits.INDEX_BYTES) from None
+            window *= 8

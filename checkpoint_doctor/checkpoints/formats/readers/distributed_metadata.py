@@ -23,7 +23,7 @@ from ...index import (
 from ...storage.file_bytes import expect_small_read, opened, read_at, source_of, storage_chunks
 from ...tree import attributes
 from .. import limits
-from ..pickles.pickle_file import read_pickle_at
+from ..pickles.pickle_machine import read_pickle_at
 from ..pickles.tensor_calls import dtype_name, integer, sizes
 from .folder_files import absorb, member_path
 from .json_file import parse_json

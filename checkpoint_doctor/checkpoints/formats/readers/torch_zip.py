@@ -5,13 +5,12 @@ from collections import Counter
 from typing import Any
 
 from ....base.errors import DamagedError, TruncatedError, UnreadableError
+from ....base.text import listing
 from ...index import Damage, Index, Source, Storage
 from ...storage.file_bytes import OpenFile, expect_small_read, is_fetched, read_at, storage_chunks
 from .. import limits
 from ..pickles.builder import Builder
-from ..pickles.pickle_file import read_pickle_at
-from ..pickles.pickle_machine import read_pickle
-from .foreign import describe_zip
+from ..pickles.pickle_machine import read_pickle, read_pickle_at
 from .zip_directory import LOCAL_MAGIC, Record, data_offset, inferred_offsets, local_record, read_directory
 
 _DESCRIPTOR_MAGIC = b"PK\x07\x08"
@@ -190,3 +189,19 @@ def _checksum_of(file: OpenFile, record: Record, nbytes: int, data_end: int, end
     if len(descriptor) < 8 or not descriptor.startswith(_DESCRIPTOR_MAGIC):
         return None
     return int.from_bytes(descriptor[4:], "little")
+
+
+def describe_zip(names: list[str]) -> str:
+    """The cause and the next step, for a zip with these files in it."""
+    if names and all(name.endswith(".npy") for name in names):
+        return "it is a NumPy .npz archive, not a PyTorch checkpoint. Open it with numpy.load"
+    if "model.weights.h5" in names:
+        return "it is a Keras model, not a PyTorch checkpoint. Open it with Keras"
+    if is_exported_program(names):
+        return "it is a program from torch.export, not a checkpoint. Open it with torch.export.load"
+    return f"it is a zip archive that torch.save did not write (it holds {listing(names, 3)}). Unpack it first"
+
+
+def is_exported_program(names: list[str]) -> bool:
+    """Such a zip holds its example inputs as a torch.save file, which must not be taken for weights."""
+    return any(name.rpartition("/")[2] in ("archive_format", "serialized_exported_program.json") for name in names)

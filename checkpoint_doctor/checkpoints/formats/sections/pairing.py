@@ -4,16 +4,10 @@ from collections import defaultdict, deque
 from collections.abc import Hashable
 from typing import Any
 
-from ...index import DenseTensor, Index, SavedTensor, Section
+from ...index import Index, SavedTensor, Section
 from ...keys import unwrapped
 from ...optimizer_kinds import COUNTER_KEYS, PARAMETER_SHAPED_KEYS, saved_names
-
-
-def view_identity(tensor: SavedTensor) -> Hashable:
-    """Equal for tied weights."""
-    if isinstance(tensor, DenseTensor) and tensor.storage is not None:
-        return tensor.storage, tensor.offset, tensor.shape, tensor.stride
-    return tensor
+from ...tree import view_identity
 
 
 def distinct_weights(section: Section) -> dict[str, SavedTensor]:

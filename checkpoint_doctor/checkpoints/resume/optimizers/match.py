@@ -1,42 +1,26 @@
 """Matching saved optimizer state to a live optimizer's parameters, with the checks that torch leaves out."""
 
-from dataclasses import dataclass, field
+from collections import Counter
 from typing import Any
 
 import torch
 
+from ....base.dtypes import is_floating
 from ....base.errors import MismatchError
 from ....base.text import counted, listing
+from ...formats.sections.pairing import distinct_weights
 from ...index import SavedTensor, Section
+from ...keys import is_running_statistic, unwrapped
+from ...live.targets import OUTSIDE_PARAMETERS_KEY, key_of
 from ...live.torch_internals import is_stock
-from ...optimizer_kinds import COUNTER_KEYS, KINDS, PARAMETER_SHAPED_KEYS, OptimizerKind, saved_kind
+from ...optimizer_kinds import COUNTER_KEYS, KINDS, PARAMETER_SHAPED_KEYS, OptimizerKind, saved_kind, saved_names
+from ...tree import named_children
 from ..job import Job
-from .pairing import Pairing, label, pair_parameters
+from .pairing import Pairing, Pairs, Shape, Slot, StateMatch, by_lone_shape, by_name, label, name_from_weights
 from .regrouped import merged_groups
 
 _REBUILD = "Build the optimizer as it was when saved"
 _RESCUE = "or pass strict=False to restore each parameter that can be identified"
-
-
-@dataclass
-class StateMatch:
-    pairing: Pairing = field(default_factory=lambda: Pairing([], [], {}, is_unchanged=True))
-    # For each live group, the saved one whose settings it gets, if any.
-    origins: list[int | None] = field(default_factory=list)
-    # Where each live parameter was in the saved groups, counted through all of them.
-    saved_positions: dict[torch.Tensor, int] = field(default_factory=dict)
-    # The saved groups, with `params` and `param_names` in the live order.
-    groups: list[dict[str, Any]] = field(default_factory=list)
-    # In the live order: each parameter's name, group and saved state.
-    entries: dict[torch.Tensor, tuple[str, dict[str, Any], Any]] = field(default_factory=dict)
-    # State that belongs to no parameter.
-    loose: dict[object, object] = field(default_factory=dict)
-    # The keys of those entries of `loose` that once were a parameter's.
-    orphans: list[object] = field(default_factory=list)
-    mismatched: dict[str, str] = field(default_factory=dict)
-    # The names of the parameters with saved state, and of those without.
-    restored: list[str] = field(default_factory=list)
-    fresh: list[str] = field(default_factory=list)
 
 
 def stock_kind(optimizer: Any) -> OptimizerKind | None:
@@ -208,3 +192,112 @@ def _check_kind(optimizer: Any, groups: list[dict[str, Any]], state: dict[object
             fits = fits and live_settings.get("decoupled_weight_decay", decoupled) == decoupled
     if not fits:
         raise MismatchError(f"it was saved by {name}, and this is {type(optimizer).__name__}. {_REBUILD}")
+
+
+def pair_parameters(job: Job, optimizer: Any, saved: dict[str, Any], section: Section) -> Pairing:
+    live, theirs = _live_slots(job, optimizer), _saved_slots(job, saved, section)
+    same_sizes = [len(group["params"]) for group in optimizer.param_groups] == [
+        len(group["params"]) for group in saved["param_groups"]
+    ]
+    in_place = dict(zip(live, theirs, strict=False))
+    pairs = by_name(live, theirs)
+    known = {slot.name for slot in live if slot.name}
+    if known:
+        known |= set(map(unwrapped, job.parameter_names.values()))
+    if known.isdisjoint(slot.name for slot in theirs):
+        # With no name in common the model was renamed as a whole, or one side has none.
+        for slot in theirs:
+            slot.name = None
+    has_names = any(slot.name for slot in theirs)
+    stayed = same_sizes and all(in_place[ours] is other for ours, other in pairs.items())
+    if stayed and not _has_shifted(job, in_place, known):
+        return Pairing(live, theirs, in_place, is_unchanged=True)
+    weights, used_order = _saved_weights(job), False
+    if not has_names and any(slot.name in weights for slot in live):
+        used_order = name_from_weights(theirs, live, weights)
+        pairs = by_name(live, theirs)
+    pairing = Pairing(live, theirs, pairs, False, used_order)
+    pairs |= by_lone_shape(pairing.gained, pairing.lost, _rivals(job, pairing, weights))
+    # Within a group only saved names may change the order. Without them, that is a misfit as it is to torch.
+    pairing.is_unchanged = (
+        has_names and same_sizes and len(pairs) == len(live) and all(a.group == b.group for a, b in pairs.items())
+    )
+    return pairing
+
+
+def _has_shifted(job: Job, in_place: Pairs, live_names: set[str]) -> bool:
+    """Whether groups of unchanged sizes hold other parameters than they did. A layer that was only resized does not."""
+    for ours, theirs in in_place.items():
+        # A strict load takes a name that the model no longer has for an old name of the same parameter.
+        is_another = theirs.name in live_names or not job.strict
+        if ours.name and theirs.name and ours.name != theirs.name and is_another:
+            return True
+    if job.strict:
+        return False
+    misfits = {ours: theirs for ours, theirs in in_place.items() if theirs.shape not in (None, ours.shape)}
+    misfits = {ours: theirs for ours, theirs in misfits.items() if ours.shape is not None and not theirs.name}
+    if not misfits:
+        return False
+    weights = _saved_weights(job)
+    if any(ours.name in weights for ours in in_place):
+        return any(weights.get(ours.name or "") != theirs.shape for ours, theirs in misfits.items())
+    return not {ours.shape for ours in misfits}.isdisjoint(theirs.shape for theirs in misfits.values())
+
+
+def _rivals(job: Job, pairing: Pairing, weights: dict[str, Shape]) -> set[Shape | None]:
+    claimed = {slot.name for pair in pairing.pairs.items() for slot in pair}
+    live_weights = {unwrapped(name): _shape_of(job, param) for param, name in job.parameter_names.items()}
+    rivals: set[Shape | None] = set()
+    for side in (weights, live_weights):
+        counts = Counter(shape for name, shape in side.items() if name not in claimed)
+        rivals |= {shape for shape, count in counts.items() if count > 1}
+    if any(slot.name in weights for slot in pairing.live):
+        # A weight that the file's model lacks is new.
+        rivals |= {slot.shape for slot in pairing.gained if slot.name and slot.name not in weights}
+    return rivals
+
+
+def _live_slots(job: Job, optimizer: Any) -> list[Slot]:
+    slots: list[Slot] = []
+    for number, group in enumerate(optimizer.param_groups):
+        names = group.get("param_names") or [job.parameter_names.get(param) for param in group["params"]]
+        for param, name in zip(group["params"], names, strict=True):
+            slots.append(Slot(number, len(slots), _bare(name), _shape_of(job, param)))
+    return slots
+
+
+def _saved_slots(job: Job, saved: dict[str, Any], section: Section) -> list[Slot]:
+    recorded = job.index.parameter_names(section)
+    outside = named_children(named_children(job.index.root).get(OUTSIDE_PARAMETERS_KEY))
+    slots: list[Slot] = []
+    for number, group in enumerate(saved["param_groups"]):
+        for saved_id, name in zip(group["params"], saved_names(group, number, recorded), strict=True):
+            entry = saved["state"].get(saved_id)
+            like = [value for key, value in named_children(entry).items() if key in PARAMETER_SHAPED_KEYS]
+            like.insert(0, outside.get(key_of(section.key, len(slots))))
+            shapes = [tuple(value.shape) for value in like if isinstance(value, SavedTensor | torch.Tensor)]
+            slots.append(Slot(number, len(slots), _bare(name), next(iter(shapes), None)))
+    return slots
+
+
+def _saved_weights(job: Job) -> dict[str, Shape]:
+    """What may be a parameter in the file's model. Empty where it has several, and this call restores none of them."""
+    models = job.index.with_role("model")
+    if len(models) > 1:
+        models = [section for section in models if section.key == job.result.restored.get("model")]
+    weights = {unwrapped(key): value for section in models for key, value in distinct_weights(section).items()}
+    return {
+        name: value.shape
+        for name, value in weights.items()
+        if name not in job.buffer_names and not is_running_statistic(name)
+        if is_floating(value.dtype) or value.dtype.startswith("complex")
+    }
+
+
+def _bare(name: object) -> str | None:
+    return unwrapped(name) if isinstance(name, str) else None
+
+
+def _shape_of(job: Job, param: torch.Tensor) -> Shape | None:
+    """None for a lazy parameter whose weights this call does not restore."""
+    return job.lazy_shapes.get(param) if torch.nn.parameter.is_lazy(param) else tuple(param.shape)

@@ -6,8 +6,7 @@ import torch
 
 from ....base.text import listing
 from ...index import Section
-from ...live.outside_parameters import OUTSIDE_PARAMETERS_KEY, holder_of, key_of, outside_parameters
-from ...live.targets import Target, parameters_of
+from ...live.targets import OUTSIDE_PARAMETERS_KEY, Target, holder_of, key_of, outside_parameters, parameters_of
 from ...tree import named_children, tensors
 from ..extras import is_used
 from ..job import Job, Step

@@ -7,7 +7,7 @@ from ..settings import constructor_arguments
 from .pairing import Pairing
 
 if TYPE_CHECKING:
-    from .match import StateMatch
+    from .pairing import StateMatch
 
 # Where the schedulers of torch and timm keep one value for each group.
 _PER_GROUP = {"base_lrs", "lr_lambdas", "min_lrs", "max_lrs", "base_momentums", "max_momentums", "base_values"}

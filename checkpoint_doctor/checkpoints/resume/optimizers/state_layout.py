@@ -14,8 +14,8 @@ from ...optimizer_kinds import COUNTER_KEYS, OptimizerKind
 from ...tensors.pieces import is_streamable
 from ...tensors.transfer import torch_dtype
 from ...tree import storages
+from ..allocation import Place, is_dense
 from ..loader import Loader
-from ..values.tensors import Place, is_dense
 
 _CPU = torch.device("cpu")
 

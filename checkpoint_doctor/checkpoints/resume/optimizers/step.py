@@ -21,11 +21,12 @@ from ...storage.paths import SCRATCH_VARIABLE
 from ...tensors.pieces import keep_only_needed
 from ...tensors.private_copy import make_private
 from ...tree import children, dense_tensors, storages, walk
+from ..allocation import Place, Views, moved
 from ..job import Job
 from ..loader import names_a_class
 from ..settings import keep_in_group, kept_settings, replaced_in_groups, report_replaced
-from ..values.tensors import Place, Views, moved
-from .match import StateMatch, match_state, report_match, stock_kind
+from .match import match_state, report_match, stock_kind
+from .pairing import StateMatch
 from .pending_state import Pending, PendingState
 from .state_layout import ParameterState, StateLayout, keys_saved_on_host, offloaded_buffers, trained_on_gpu
 

@@ -8,9 +8,8 @@ from ... import keys as rank_layout
 from ...formats.sections.roles import find_sections
 from ...formats.sections.state_dicts import optimizer_state
 from ...index import HEADER_KEY, Index, Section
-from ...live.outside_parameters import OUTSIDE_PARAMETERS_KEY
 from ...live.ranks import RankGroup
-from ...live.targets import Target
+from ...live.targets import OUTSIDE_PARAMETERS_KEY, Target
 from ...tree import dense_tensors
 from ..job import Job
 

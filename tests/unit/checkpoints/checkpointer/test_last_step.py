@@ -13,9 +13,9 @@ import torch
 from support import Position, assert_same, net, train
 
 from checkpoint_doctor import Checkpointer, CheckpointError, safe_resume, save_checkpoint
+from checkpoint_doctor.checkpoints import pending_save
 from checkpoint_doctor.checkpoints.checkpointer import preemption
 from checkpoint_doctor.checkpoints.save import checkpoint
-from checkpoint_doctor.checkpoints.save.background import pending
 
 FIRST = "checkpoint-000000001.pt"
 
@@ -185,7 +185,7 @@ def steps_with_warnings(job, count):
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             job.step()
-        pending.take_failure()
+        pending_save.take_failure()
         warned += [job.checkpoints.step for item in caught if "No space left" in str(item.message)]
     return warned
 

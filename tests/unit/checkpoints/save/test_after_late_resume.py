@@ -7,8 +7,7 @@ from support import MIB, assert_same, train, trained, untrained
 
 from checkpoint_doctor import safe_resume, save_checkpoint
 from checkpoint_doctor.checkpoints.resume.optimizers.pending_state import Pending
-from checkpoint_doctor.checkpoints.save import checkpoint
-from checkpoint_doctor.checkpoints.save.background import snapshot
+from checkpoint_doctor.checkpoints.save import checkpoint, snapshot
 
 both_ways = pytest.mark.parametrize("background", [False, True])
 

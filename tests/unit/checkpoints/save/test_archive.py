@@ -12,9 +12,11 @@ import torch
 from support import MIB, assert_same, trained, untrained
 
 from checkpoint_doctor import CheckpointError, inspect_checkpoint, safe_resume, save_checkpoint
-from checkpoint_doctor.checkpoints.save.archive import reading, writer, zip_layout
-from checkpoint_doctor.checkpoints.save.archive.pickling import Record
-from checkpoint_doctor.checkpoints.save.archive.threads import run_on_threads
+from checkpoint_doctor.checkpoints.formats import zip_layout
+from checkpoint_doctor.checkpoints.save import zip_writer
+from checkpoint_doctor.checkpoints.save.pickling import Record
+from checkpoint_doctor.checkpoints.tensors import reading
+from checkpoint_doctor.checkpoints.threads import run_on_threads
 
 both_ways = pytest.mark.parametrize("background", [False, True])
 
@@ -24,8 +26,8 @@ def small_pieces(monkeypatch):
     """Tiny tensors then take the path of huge ones, on several threads."""
     monkeypatch.setattr(reading, "CHUNK_BYTES", 128)
     monkeypatch.setattr(reading, "thread_count", lambda most: min(most, 3))
-    monkeypatch.setattr(writer, "_SMALL_BYTES", 32)
-    monkeypatch.setattr(writer, "_SYNC_EVERY_BYTES", 4096)
+    monkeypatch.setattr(zip_writer, "_SMALL_BYTES", 32)
+    monkeypatch.setattr(zip_writer, "_SYNC_EVERY_BYTES", 4096)
 
 
 def save(*arguments, **options):
@@ -89,7 +91,7 @@ def test_a_meta_tensor_stays_one(path, background):
 @pytest.mark.filterwarnings("ignore")
 def test_its_records_are_those_of_torch_save():
     ours, theirs, tensors = io.BytesIO(), io.BytesIO(), every_kind("cpu")
-    writer.write_values(ours, [tensors], writer.Writing())
+    zip_writer.write_values(ours, [tensors], zip_writer.Writing())
     torch.save(tensors, theirs)
     with zipfile.ZipFile(ours) as written, zipfile.ZipFile(theirs) as expected:
         names = [name for name in expected.namelist() if not name.startswith("archive/.")]
@@ -116,14 +118,14 @@ def test_the_checksums_are_right_and_are_checked(path):
 def test_a_record_past_4_gib_and_those_after_it(path):
     """The large record is a hole in the file, so this takes no time and no disk."""
     large = torch.empty(2**30 + 16, device="meta")
-    records = writer.records_of({"first": [torch.empty(1)], "after": [torch.arange(5)]})
+    records = zip_writer.records_of({"first": [torch.empty(1)], "after": [torch.arange(5)]})
     records.insert(2, Record("data/large", reading.Run(large.untyped_storage(), 0, large.nbytes), crc32=1))
     with open(path, "wb") as file:
         for part in zip_layout.zip_parts(records):
             if part is records[2]:
                 file.seek(part.nbytes, os.SEEK_CUR)
             elif isinstance(part, Record):
-                writer._write_data(file, part, reading.Reader(memoryview(bytearray(128))))
+                zip_writer._write_data(file, part, reading.Reader(memoryview(bytearray(128))))
             else:
                 file.write(part)
     with zipfile.ZipFile(path) as written:

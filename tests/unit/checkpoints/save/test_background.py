@@ -10,15 +10,15 @@ import torch
 from support import Position, assert_same, train, trained, untrained
 
 from checkpoint_doctor import CheckpointError, safe_resume, save_checkpoint
-from checkpoint_doctor.checkpoints.save import checkpoint
-from checkpoint_doctor.checkpoints.save.background import pending, snapshot
+from checkpoint_doctor.checkpoints import pending_save
+from checkpoint_doctor.checkpoints.save import checkpoint, snapshot
 
 
 @pytest.fixture(autouse=True)
 def nothing_left_over():
     snapshot.release_kept_memory()
     yield
-    pending.take_failure()
+    pending_save.take_failure()
 
 
 @pytest.fixture
@@ -66,7 +66,7 @@ def test_the_next_save_waits_for_the_pending_one(path, gate, background):
     threading.Timer(0.05, gate.set).start()
     save_checkpoint(path, extras={"step": torch.tensor(2)}, background=background)
     assert first.done()
-    pending.take_failure()
+    pending_save.take_failure()
     assert safe_resume(path).extras["step"] == 2
 
 

@@ -14,15 +14,19 @@ from typing import IO
 import torch
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
-from ....base.errors import CheckpointError
-from ....base.memory import MAX_THREADS
-from ....base.text import MIB
-from ...storage.atomic import not_saved, replace_file
-from ..readable import refuse_unreadable
+from ...base.errors import CheckpointError, UnreadableError, UsageError
+from ...base.memory import MAX_THREADS
+from ...base.text import MIB
+from ..formats import limits
+from ..formats.pickles.builder import Builder
+from ..formats.pickles.pickle_machine import read_pickle
+from ..formats.sections.roles import find_sections
+from ..formats.zip_layout import ALIGNMENT, Record, zip_parts
+from ..index import HEADER_KEY, Index, Source
+from ..storage.atomic import not_saved, replace_file
+from ..tensors.reading import Reader, Readers, Run
+from ..threads import run_on_threads
 from .pickling import Alone, records_of
-from .reading import Reader, Readers, Run
-from .threads import run_on_threads
-from .zip_layout import ALIGNMENT, Record, zip_parts
 
 # A smaller record is not worth a system call of its own.
 _SMALL_BYTES = 2**16
@@ -178,3 +182,19 @@ def _write(file: IO[bytes], data: memoryview) -> None:
         return
     while data:
         data = data[file.write(data) :]
+
+
+def refuse_unreadable(name: str, pickled: bytes) -> None:
+    try:
+        if len(pickled) > limits.INDEX_BYTES:
+            raise limits.past_limit("bytes of index", limits.INDEX_BYTES)
+        root, _ = read_pickle(pickled, Builder(Source(name, 0)))
+        match root:
+            # A folder keeps all that is not sharded in a tuple.
+            case (dict() as tree,) | (dict() as tree) if HEADER_KEY in tree:
+                find_sections(Index(name, "torch-zip", tree, []))
+    except UnreadableError as error:
+        raise UsageError(
+            f"{name} was not saved, since it could not be resumed: {error}. Keep long lists as tensors or arrays, or "
+            "in a file of their own. Any earlier checkpoint is still whole."
+        ) from None

@@ -14,8 +14,8 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
 
-from ....base.errors import CheckpointError
-from ...save_threads import THREAD_NAME
+from ..base.errors import CheckpointError
+from .threads import THREAD_NAME
 
 
 class _Write(Future[None]):
@@ -44,6 +44,8 @@ class _State:
 
 
 _state = _State()
+
+
 _waits_at_exit = False
 
 
@@ -167,3 +169,12 @@ def _exit_with_failure() -> None:
             with suppress(Exception):
                 item.flush()
     os._exit(1)
+
+
+def wait_for_pending_save() -> None:
+    """A failure stays with the save, which reports it."""
+    if threading.current_thread().name == THREAD_NAME:
+        return
+    for thread in threading.enumerate():
+        if thread.name == THREAD_NAME and thread.is_alive():
+            thread.join()

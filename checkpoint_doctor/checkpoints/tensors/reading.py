@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 import torch
 
-from ....base.memory import CHUNK_BYTES
-from ...tensors.buffers import host_buffer
-from ...tensors.origins import origin_of
-from ...tensors.workers import thread_count
+from ...base.memory import CHUNK_BYTES
+from ..threads import thread_count
+from .buffers import host_buffer
+from .origins import origin_of
 
 
 @dataclass(eq=False, slots=True)

@@ -14,16 +14,15 @@ from typing import Any
 import psutil
 import torch
 
-from ....base.memory import rounded_up
-from ....base.text import format_size
-from ...live.ranks import RankGroup
-from ...live.torch_internals import is_dtensor, local_part
-from ...tensors.buffers import LastingBuffer
-from ...tensors.host import host_free_bytes, ranks_on_this_host
-from ...tensors.origins import Origin, note_origin, origin_of
-from ...tree import walk
-from ..collect import RankState
-from ..shards import dense_copy_on_host, with_local_part
+from ...base.host import host_free_bytes, ranks_on_this_host
+from ...base.memory import rounded_up
+from ...base.text import format_size
+from ..live.ranks import RankGroup
+from ..live.torch_internals import dense_copy_on_host, is_dtensor, local_part, with_local_part
+from ..tensors.buffers import LastingBuffer
+from ..tensors.origins import Origin, note_origin, origin_of
+from ..tree import walk
+from .collect import RankState
 
 _DEVICES_WITH_STORAGES = ("cpu", "cuda", "mps", "xpu")
 ALIGNMENT = 64

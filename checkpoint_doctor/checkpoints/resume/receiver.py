@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from ....base.errors import MismatchError
-from ....base.text import listing
-from ...index import Global, Placeholder, SavedTensor
-from ...live.known_objects import REBUILDERS, allowed_globals
-from ...live.rebuilding import classes_held_by, is_code, qualified_name, saved_name
-from ...tree import walk
+from ...base.errors import MismatchError
+from ...base.text import listing
+from ..index import Global, Placeholder, SavedTensor
+from ..live.known_objects import REBUILDERS, allowed_globals
+from ..live.rebuilding import classes_held_by, is_code, qualified_name, saved_name
+from ..tree import walk
 
 # OmegaConf's link from a value to the whole configuration, the rest of which may well differ.
 _BACK_REFERENCES = ("_parent",)

@@ -13,9 +13,9 @@ from typing import Any
 
 import torch
 
-from ...tensors.origins import origin_of
-from .reading import Run, run_of
-from .zip_layout import Record
+from ..formats.zip_layout import Record
+from ..tensors.origins import origin_of
+from ..tensors.reading import Run, run_of
 
 # The only one that torch.load(weights_only=True) reads.
 _PROTOCOL = 2

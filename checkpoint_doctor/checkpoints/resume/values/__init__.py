@@ -1,1 +1,0 @@
-"""Turns the nodes of an index into real values, for the loader."""

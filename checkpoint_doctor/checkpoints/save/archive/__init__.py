@@ -1,1 +1,0 @@
-"""Writes the zip that torch.save writes, with each tensor streamed from where it is."""
