@@ -10,10 +10,9 @@ from .edits.route import route
 from .edits.script import Script
 from .fix import Fix, Outcome
 from .release import Release
-from .trial.edited_source import Edit
 
 
-class EmptyCache(Edit):
+class EmptyCache(Fix):
     name = "empty-cache"
     summary = "the dict released, then the cache emptied"
 

@@ -6,16 +6,15 @@ from collections.abc import Mapping, MutableMapping, Sequence
 from .edits.changes import Change
 from .edits.files import NoEdit
 from .edits.script import Script
-from .fix import Outcome
+from .fix import Fix, Outcome
 from .release import Release
-from .trial.edited_source import Edit
 
 # Where both are set, torch reads only the first.
 _VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 SETTING = "expandable_segments:True"
 
 
-class ExpandableSegments(Edit):
+class ExpandableSegments(Fix):
     name = "expandable-segments"
     summary = "any loaded dict released, with expandable segments"
     advice = f"{_VARIABLES[0]}={SETTING}"
@@ -23,7 +22,6 @@ class ExpandableSegments(Edit):
     asks_little = True
 
     def set_environment(self, environment: MutableMapping[str, str]) -> None:
-        super().set_environment(environment)
         add_expandable_segments(environment)
 
     def edit(self, script: Script) -> list[Change]:

@@ -6,12 +6,11 @@ from collections.abc import Sequence
 from .edits.changes import Change, Insert
 from .edits.route import Position
 from .edits.script import Script
-from .fix import Outcome
+from .fix import Fix, Outcome
 from .run import Run
-from .trial.edited_source import Edit
 
 
-class LatePlacement(Edit):
+class LatePlacement(Fix):
     name = "late-placement"
     summary = "enable_safe_resume() called before the load"
     needs_cuda = False

@@ -4,13 +4,13 @@ from .edits.changes import Change
 from .edits.files import NoEdit
 from .edits.last_use import release_after_last_use
 from .edits.script import Script, ScriptLoad
-from .trial.edited_source import Edit
+from .fix import Fix
 
 # A holder of less than this share of what stays, such as a best score, is not worth a line.
 _LEAST_SHARE = 0.01
 
 
-class Release(Edit):
+class Release(Fix):
     name = "release"
     summary = "the dict released after its last use"
     needs_cuda = False

@@ -5,7 +5,7 @@ import ast
 from .edits.changes import Change, SetArgument
 from .edits.files import NoEdit, last_name
 from .edits.script import Script, ScriptLoad
-from .trial.edited_source import Edit
+from .fix import Fix
 
 # For each kind of load, its functions, each with the index and the keyword of the argument that is the device.
 _DEVICE_ARGUMENTS = {
@@ -14,7 +14,7 @@ _DEVICE_ARGUMENTS = {
 }
 
 
-class ToCpu(Edit):
+class ToCpu(Fix):
     name = "to-cpu"
     summary = "loaded to the CPU"
 

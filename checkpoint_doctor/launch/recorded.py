@@ -12,11 +12,12 @@ from ..base.secrets import hide_in_command, hide_in_log
 from ..base.text import clip
 from ..recording.events import Ending, Event, Header
 from ..recording.guard_plan import Refusal
+from ..recording.places import PACKAGE_FOLDER
 from ..recording.reader import Recording, read_recording
 from ..recording.trials import JobError
 from ..recording.writer import RECORDING_VERSION, Writer
 
-PACKAGE_PARENT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+PACKAGE_PARENT = os.path.dirname(PACKAGE_FOLDER)
 _LOG_TAIL_BYTES = 2**16
 _RANK_PREFIX = re.compile(r"^\[rank\d+\]: ?")
 

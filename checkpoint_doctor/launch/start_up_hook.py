@@ -8,11 +8,11 @@ import sys
 import tempfile
 from collections.abc import Mapping
 
-from .recorded import PACKAGE_PARENT, with_python_path
+from ..recording.places import START_UP_FOLDER
+from .recorded import with_python_path
 
 # probe/site/sitecustomize.py reads it.
 _CURE_VARIABLE = "CKPT_DOCTOR_RUN"
-_PROBE_SITE = os.path.join(PACKAGE_PARENT, "checkpoint_doctor", "probe", "site")
 # Each gets a shim, if it is on the PATH.
 _PYTHONS = ("python", "python3", *(f"python3.{minor}" for minor in range(10, 30)))
 _LAUNCHERS = (*_PYTHONS, "torchrun", "accelerate", "deepspeed")
@@ -24,7 +24,7 @@ def with_start_up_hook(command: list[str], folder: str, checks: Mapping[str, str
     A trial has `checks`: for some programs, shell code that runs before them. Its guard must also reach a Python that
     the script itself starts through a shell.
     """
-    environment = with_python_path(dict(os.environ), _PROBE_SITE)
+    environment = with_python_path(dict(os.environ), START_UP_FOLDER)
     if os.name == "posix" and (checks or not os.path.basename(command[0]).startswith(_LAUNCHERS)):
         environment["PATH"] = os.pathsep.join([_write_shims(folder, checks or {}), environment.get("PATH", os.defpath)])
     return environment
@@ -40,14 +40,14 @@ def with_cure(command: list[str]) -> dict[str, str]:
             "written. Set XDG_CACHE_HOME to a folder that can.",
             file=sys.stderr,
         )
-        environment = with_python_path(dict(os.environ), _PROBE_SITE)
+        environment = with_python_path(dict(os.environ), START_UP_FOLDER)
     return {**environment, _CURE_VARIABLE: "1"}
 
 
 def _lasting_folder() -> str:
     """`run` leaves no process behind to clean up, so runs that need the same shims share them."""
     cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    contents = repr([_PROBE_SITE, *filter(shutil.which, _LAUNCHERS)])
+    contents = repr([START_UP_FOLDER, *filter(shutil.which, _LAUNCHERS)])
     return os.path.join(os.path.abspath(cache), "checkpoint-doctor", hashlib.sha256(contents.encode()).hexdigest()[:16])
 
 
@@ -66,7 +66,7 @@ def _write_shims(folder: str, checks: Mapping[str, str]) -> str:
 
 def _shim(name: str, shims: str, check: str) -> str:
     return f"""#!/bin/sh
-{check}probe={shlex.quote(_PROBE_SITE)}
+{check}probe={shlex.quote(START_UP_FOLDER)}
 shims={shlex.quote(shims)}
 case "$PYTHONPATH" in "$probe"*) ;; *) export PYTHONPATH="$probe${{PYTHONPATH:+:$PYTHONPATH}}";; esac
 # Look past this folder for the real program. It stays on the PATH, for that program's own children.

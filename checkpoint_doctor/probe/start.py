@@ -10,6 +10,7 @@ from ..base.imports import after_import, watch_imports
 from ..recording.guard_plan import GUARD_VARIABLE, GuardPlan, Refusal
 from ..recording.places import rank_of_process
 from ..recording.plan import PLAN_VARIABLE, ProbePlan
+from .edited_files import EditedFiles
 
 _GET_NO_NEW_PRIVILEGES = 39
 _RESUMED_SEED = 1_000_003
@@ -27,6 +28,8 @@ def start(trial_folder: str | None) -> None:
     if guard:
         os.close(os.open(guard.guarded_path(os.getpid()), os.O_WRONLY | os.O_CREAT))
         importlib.import_module(".guard.install", __package__).install(guard, bool(plan and plan.check_resume))
+    if plan and plan.edited_files:
+        EditedFiles(plan.edited_files).install()
     if plan and plan.overlay:
         _seed(plan)
     if plan:

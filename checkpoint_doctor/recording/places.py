@@ -1,4 +1,4 @@
-"""Where something happened: on which line of the user's own code, and on which rank."""
+"""Whose code a file is, and where something happened: on which line of the user's, and on which rank."""
 
 import functools
 import glob
@@ -12,9 +12,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from types import FrameType
 from typing import NamedTuple
 
+from .. import __path__ as _package_path
 from .events import Place
 
-_OURS = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "")
+PACKAGE_FOLDER = os.path.abspath(_package_path[0])
+# It holds our sitecustomize, and goes first on a command's PYTHONPATH.
+START_UP_FOLDER = os.path.join(PACKAGE_FOLDER, "probe", "site")
+_OURS = os.path.join(PACKAGE_FOLDER, "")
 _STANDARD = os.path.join(sysconfig.get_paths()["stdlib"], "")
 _INSTALLED = re.compile(r"(?:.*[/\\])?(?:site|dist)-packages[/\\](.*)")
 _SHOWN_CALLERS, _SHOWN_LIBRARY_FRAMES = 3, 3

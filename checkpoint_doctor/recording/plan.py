@@ -5,6 +5,8 @@ import os
 from dataclasses import asdict, dataclass, field
 
 PLAN_VARIABLE = "CKPT_DOCTOR_PROBE"
+# The steps that are always measured in full. Memory has usually settled by the last of them.
+FIRST_STEPS = 3
 # Each process that trains leaves a file of each name in the plan's `signals` folder, with its pid.
 TRAINING, STOPPED = "training", "stopped"
 # The launcher leaves this one when a real run has passed its --timeout.

@@ -7,6 +7,7 @@ import pytest
 
 from checkpoint_doctor.commands.compare_resume.command_runs import CommandRuns
 from checkpoint_doctor.fixes.table import FIXES
+from checkpoint_doctor.launch.guard.trials import Guard
 
 MAIN = """
 import inspect, multiprocessing, os, sys
@@ -23,7 +24,7 @@ if __name__ == "__main__":
 
 def run_edited(folder, words, edited):
     (folder / "scratch").mkdir()
-    runs = CommandRuns(str(folder / "scratch"), 3, None, 60, lambda *_: None)
+    runs = CommandRuns(Guard.strongest(str(folder / "scratch"), allow_writes=True), 3, None, 60, lambda *_: None)
     by_path = {str(folder.resolve() / name): text.encode() for name, text in edited.items()}
     return runs.start("release", [sys.executable, *words], FIXES["release"], by_path)
 

@@ -7,9 +7,9 @@ import subprocess
 from collections.abc import Callable, Mapping
 
 from ...recording.guard_plan import GUARD_VARIABLE
+from ...recording.places import START_UP_FOLDER
 from ...recording.plan import PLAN_VARIABLE
 
-_START_UP_HOOK = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "site")
 _SEARCH_PATH = "PYTHONPATH"
 # What the launcher set for a guarded run.
 _INHERITED = (
@@ -33,9 +33,9 @@ def install() -> None:
 
 
 def _with_hook(search_path: str) -> str:
-    if search_path.split(os.pathsep)[0] == _START_UP_HOOK:
+    if search_path.split(os.pathsep)[0] == START_UP_FOLDER:
         return search_path
-    return os.pathsep.join(filter(None, [_START_UP_HOOK, search_path]))
+    return os.pathsep.join(filter(None, [START_UP_FOLDER, search_path]))
 
 
 def _passing_on_the_guard(
@@ -70,7 +70,7 @@ def _keep_in_own_environment(inherited: dict[str, str]) -> None:
 
     def unsetenv(name: str | bytes) -> None:
         if os.fsdecode(name) == _SEARCH_PATH:
-            put(name, _START_UP_HOOK)
+            put(name, START_UP_FOLDER)
         elif os.fsdecode(name) not in inherited:
             unset(name)
 

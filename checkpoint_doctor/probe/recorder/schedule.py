@@ -4,8 +4,8 @@ import time
 
 from ...base.text import MIB
 from ...recording.events import Step
+from ...recording.plan import FIRST_STEPS
 
-_FIRST_STEPS = 3
 # Up to this step a run gets censuses even if nothing in it changes.
 _ROUTINE_CENSUSES_UNTIL = 4
 # Between censuses the run grows by at least this factor, so a million steps have a few dozen.
@@ -91,7 +91,7 @@ class Schedule:
 
     def splits_next_step(self, saw_growth: bool) -> bool:
         following = self._step + 1
-        if following <= _FIRST_STEPS or following == self.last_step:
+        if following <= FIRST_STEPS or following == self.last_step:
             return True
         if self._on_cpu:
             follows_growth = saw_growth and following >= _SPACING * self._last_census

@@ -1,1 +1,0 @@
-"""A folder for PYTHONPATH, so that Python finds the start-up hook in it."""
