@@ -1,10 +1,11 @@
 """How one run's model and optimizers are set up differently from another's, and what each change costs."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from ..base.text import counted, format_size, listing
-from ..recording.events import Setup, StateLoad
+from ..recording.events import Setting, Setup, StateLoad
 from ..recording.memory_events import (
     ACTIVATIONS,
     GRADIENTS,
@@ -23,6 +24,8 @@ from .processes import checkpoint_loads, noticeable_bytes
 _EVERYTHING = (PARAMETERS, GRADIENTS, OPTIMIZER_STATE, ACTIVATIONS, TEMPORARIES)
 _STEP = (GRADIENTS, ACTIVATIONS, TEMPORARIES)
 _SAME_PATH = "Set the model up by the same code on both paths, and load the state into it last."
+_RATES = ("lr", "initial_lr")
+Group = dict[str, Setting]
 
 
 @dataclass(frozen=True)
@@ -39,19 +42,25 @@ class Change:
     # It may well be meant, so it matters only where it costs memory.
     is_doubtful: bool = False
     holder: str | None = None
+    # Further sentences, without the last full stop. A cause in a table has only `what`.
+    details: str = ""
 
 
 @dataclass(frozen=True)
 class Pair:
-    """A run, and the baseline that it is set against."""
+    """A run, and the baseline that it is set against. A run that is judged by itself has an empty one."""
 
     run: Process
-    baseline: Process
+    baseline: Process = field(default_factory=Process)
     run_name: str = "the resumed run"
     baseline_name: str = "the fresh run"
 
     def versus(self, in_run: object, in_baseline: object) -> str:
         return f"{in_run} in {self.run_name}, and {in_baseline} in {self.baseline_name}"
+
+    def models(self) -> list[ModelMakeup]:
+        configs = self.run.last(TrainingConfig), self.baseline.last(TrainingConfig)
+        return [config.model for config in configs if config and config.model]
 
     def optimizers(self) -> list[tuple[OptimizerMakeup, OptimizerMakeup]]:
         """Each of the run's that has a like one in the baseline, with that one."""
@@ -69,7 +78,18 @@ class Pair:
         return pairs
 
 
-def last_state_load(process: Process, target: str) -> str | None:
+def changes_between(pair: Pair) -> list[Change]:
+    """Where several could account for the same bytes, the likeliest comes first."""
+    in_baseline = {replace(change, location=None) for change in broken_optimizers(pair.baseline)}
+    broken = [change for change in broken_optimizers(pair.run) if replace(change, location=None) not in in_baseline]
+    settings = list(overwritten_settings(pair))
+    if not any(change.explains for change in settings):
+        settings += _other_settings(pair)
+    changes = [*broken, *_model_changes(pair), *_state_changes(pair), *settings]
+    return sorted(changes, key=lambda change: change.is_doubtful)
+
+
+def _last_state_load(process: Process, target: str) -> str | None:
     """The line of the last load_state_dict of a "model" or an "optimizer", or else of the last load."""
     places = [use.location for use in process.all(StateLoad) if use.target == target]
     places = places or [load.location for load in checkpoint_loads(process)]
@@ -88,7 +108,7 @@ def broken_optimizers(process: Process) -> Iterator[Change]:
                 f"parameters ({counted(optimizer.orphan_entries, 'key')} of `state`), and that no step will use",
                 'Before loading, drop the entries of the saved "state" whose keys are in none of its "param_groups". '
                 "If parameters were replaced after the load, build the optimizer after that.",
-                last_state_load(process, "optimizer"),
+                _last_state_load(process, "optimizer"),
                 (OPTIMIZER_STATE,),
                 optimizer.orphan_bytes,
             )
@@ -96,12 +116,13 @@ def broken_optimizers(process: Process) -> Iterator[Change]:
             yield Change(
                 "state-detached",
                 f"{optimizer.kind} steps {format_size(optimizer.detached_bytes)} of tensors that the model no longer "
-                f"uses. {format_size(makeup.model.unstepped_bytes)} of the model's parameters get gradients but are "
-                "in no optimizer, so they do not train",
+                "uses",
                 "Something replaced the model's parameters after the optimizer was built, such as assign=True or a "
                 "model from the file. Copy into the existing ones with load_state_dict, or build the optimizer last.",
-                last_state_load(process, "model"),
+                _last_state_load(process, "model"),
                 _EVERYTHING,
+                details=f"{format_size(makeup.model.unstepped_bytes)} of the model's parameters get gradients but are "
+                "in no optimizer, so they do not train",
             )
 
 
@@ -110,23 +131,23 @@ def _unused_state(unused: UnusedState) -> Change:
     fate = f"stays unused{where}" if unused.kept_bytes else "is dropped before the first step"
     return Change(
         "state-lost",
-        f"the optimizer state loaded at {unused.location} {fate}. Another optimizer, {unused.built_by}, began with "
-        f"none and built {format_size(unused.built_bytes)} anew for the same parameters, so the saved state is lost",
+        f"the optimizer state loaded at {unused.location} {fate}",
         "Load into the optimizer that steps, after it is built. load_state_dict replaces `state`, so a wrapper must "
         "give the new one to its inner optimizer.",
         unused.location,
         (OPTIMIZER_STATE,) if unused.kept_bytes else (),
         unused.kept_bytes or None,
         holder=unused.holder,
+        details=f"Another optimizer, {unused.built_by}, began with none and built {format_size(unused.built_bytes)} "
+        "anew for the same parameters, so the saved state is lost",
     )
 
 
-def state_changes(pair: Pair) -> Iterator[Change]:
-    location = last_state_load(pair.run, "optimizer")
+def _state_changes(pair: Pair) -> Iterator[Change]:
+    location = _last_state_load(pair.run, "optimizer")
     # State that only follows its parameters is part of that change.
-    models = [makeup.model for process in (pair.run, pair.baseline) if (makeup := process.last(TrainingConfig))]
-    same_devices = len({frozenset(model.devices) for model in models if model}) < 2
-    same_dtypes = len({frozenset(model.dtypes) for model in models if model}) < 2
+    same_devices = len({frozenset(model.devices) for model in pair.models()}) < 2
+    same_dtypes = len({frozenset(model.dtypes) for model in pair.models()}) < 2
     for mine, theirs in pair.optimizers():
         if mine.elements != theirs.elements and not _trains_other_parameters(pair):
             yield Change(
@@ -173,8 +194,7 @@ def state_changes(pair: Pair) -> Iterator[Change]:
 
 
 def _trains_other_parameters(pair: Pair) -> bool:
-    models = [makeup.model for process in (pair.run, pair.baseline) if (makeup := process.last(TrainingConfig))]
-    return len({(model.elements, model.trained_elements) for model in models if model}) > 1
+    return len({(model.elements, model.trained_elements) for model in pair.models()}) > 1
 
 
 def _is_loaded(process: Process, optimizer: OptimizerMakeup) -> bool:
@@ -185,20 +205,20 @@ def _keys_that_differ(mine: dict[str, dict[str, int]], theirs: dict[str, dict[st
     return [key for key in mine if key in theirs and mine[key].keys() != theirs[key].keys()]
 
 
-def model_changes(pair: Pair) -> Iterator[Change]:
-    mine, theirs = pair.run.last(TrainingConfig), pair.baseline.last(TrainingConfig)
-    if mine is None or theirs is None or mine.model is None or theirs.model is None:
+def _model_changes(pair: Pair) -> Iterator[Change]:
+    if len(pair.models()) < 2:
         return
-    location = last_state_load(pair.run, "model")
-    for what, fix in _parameter_changes(pair, mine.model, theirs.model):
-        yield Change("model-changed", what, fix, location, _EVERYTHING)
+    mine, theirs = pair.models()
+    location = _last_state_load(pair.run, "model")
+    for what, details, fix in _parameter_changes(pair, mine, theirs):
+        yield Change("model-changed", what, fix, location, _EVERYTHING, details=details)
     setups = pair.run.last(Setup), pair.baseline.last(Setup)
     for name, explains in (("optimizer", _EVERYTHING[2:]), ("autocast", _STEP), ("mode", _STEP), ("parallel", _STEP)):
         values = [setup.settings.get(name) if setup else None for setup in setups]
         if values[0] != values[1] and None not in values:
             subject = {"mode": "the model's mode", "parallel": "the parallel wrapper"}.get(name, name)
             yield Change("model-changed", f"{subject} is {pair.versus(*values)}", _SAME_PATH, location, explains)
-    switches = mine.model.switches, theirs.model.switches
+    switches = mine.switches, theirs.switches
     if flipped := sorted((switches[0].keys() ^ switches[1].keys()) - {"training"}):
         states = ["on" if flipped[0] in side else "off" for side in switches]
         what = f"the modules' `{flipped[0]}` is {pair.versus(*states)}"
@@ -207,29 +227,30 @@ def model_changes(pair: Pair) -> Iterator[Change]:
         yield Change("model-changed", what, _SAME_PATH, location, (ACTIVATIONS,), is_doubtful=True)
 
 
-def _parameter_changes(pair: Pair, mine: ModelMakeup, theirs: ModelMakeup) -> Iterator[tuple[str, str]]:
-    """Each in words, with its fix."""
+def _parameter_changes(pair: Pair, mine: ModelMakeup, theirs: ModelMakeup) -> Iterator[tuple[str, str, str]]:
+    """Each in words, with its details and its fix."""
     if len(mine.ties) < len(theirs.ties):
         names = next((names for names in theirs.ties if names not in mine.ties), theirs.ties[-1])
         yield (
             f"{' and '.join(f'`{name}`' for name in names[:3])} are one parameter in {pair.baseline_name}, but not in "
             f"{pair.run_name}",
+            "",
             "Tie them again after the load and before the optimizer is built, or load without assign=True.",
         )
     elif mine.elements != theirs.elements:
         added = sorted({*mine.trained, *mine.frozen} - {*theirs.trained, *theirs.frozen})
         yield (
-            f"the model has {pair.versus(f'{mine.elements:,} parameters', f'{theirs.elements:,}')}"
-            + (f". Only {pair.run_name} has {listing(added, 3)}" if added else ""),
+            f"the model has {pair.versus(f'{mine.elements:,} parameters', f'{theirs.elements:,}')}",
+            f"Only {pair.run_name} has {listing(added, 3)}" if added else "",
             "Check that the resume path does not build a part twice, such as an adapter, or another size of model.",
         )
     elif mine.trained_elements != theirs.trained_elements:
         thawed = [name for name in mine.trained if name in theirs.frozen]
         frozen = [name for name in mine.frozen if name in theirs.trained]
-        which = f". Only {pair.run_name} trains {listing(thawed, 3)}" if thawed else ""
-        which += f". Only {pair.baseline_name} trains {listing(frozen, 3)}" if frozen else ""
+        only = {pair.run_name: thawed, pair.baseline_name: frozen}
         yield (
-            pair.versus(f"{mine.trained_elements:,} parameters train", f"{theirs.trained_elements:,}") + which,
+            pair.versus(f"{mine.trained_elements:,} parameters train", f"{theirs.trained_elements:,}"),
+            ". ".join(f"Only {run} trains {listing(names, 3)}" for run, names in only.items() if names),
             "A state dict does not say which parameters are frozen. Freeze the same ones on the resume path too, "
             "before the optimizer is built.",
         )
@@ -237,13 +258,109 @@ def _parameter_changes(pair: Pair, mine: ModelMakeup, theirs: ModelMakeup) -> It
     if is_split_otherwise or mine.dtypes.keys() != theirs.dtypes.keys():
         yield (
             f"the parameters are {pair.versus(_sizes(mine.dtypes), _sizes(theirs.dtypes))}",
+            "",
             "Give the dtype on the resume path too. assign=True and from_pretrained can take it from the file.",
         )
     if mine.devices.keys() != theirs.devices.keys():
-        yield f"the parameters are on {pair.versus(listing(mine.devices), listing(theirs.devices))}", _SAME_PATH
+        yield f"the parameters are on {pair.versus(listing(mine.devices), listing(theirs.devices))}", "", _SAME_PATH
 
 
 def _sizes(dtypes: dict[str, int]) -> str:
     if len(dtypes) == 1:
         return next(iter(dtypes))
     return " with ".join(f"{format_size(nbytes)} of {name}" for name, nbytes in sorted(dtypes.items()))
+
+
+class _Replaced(NamedTuple):
+    key: str
+    wanted: Setting
+    saved: Setting
+    is_doubtful: bool
+
+
+def overwritten_settings(pair: Pair) -> Iterator[Change]:
+    """Those that the run's script chose, that its load replaced, and that its steps then used."""
+    makeup = pair.run.last(TrainingConfig)
+    partners = {mine.identity: theirs for mine, theirs in pair.optimizers()}
+    for optimizer in makeup.optimizers if makeup else ():
+        loads = [load for load in pair.run.all(OptimizerLoad) if load.identity == optimizer.identity]
+        replaced = list(_replaced(optimizer, loads, partners.get(optimizer.identity))) if loads else []
+        if not replaced:
+            continue
+        by_key = {item.key: item for item in reversed(replaced)}
+        items = sorted(by_key.values(), key=lambda item: (item.is_doubtful, item.key))
+        wanted = ", ".join(f"{item.key}={item.wanted!r}" for item in items)
+        saved = ", ".join(f"{item.key}={item.saved!r}" for item in items)
+        keys = ", ".join(f'"{item.key}"' for item in items)
+        yield Change(
+            "settings-overwritten",
+            f"the load at {loads[-1].location} replaced {optimizer.kind}'s {wanted} with the saved {saved}",
+            "To keep the script's values, put them into the saved param_groups before the load, or use "
+            f"safe_resume(..., keep=[{keys}]).",
+            loads[-1].location,
+            (OPTIMIZER_STATE, TEMPORARIES) if any(map(_is_switch, items)) else (),
+            is_doubtful=all(item.is_doubtful for item in items),
+        )
+
+
+def _is_switch(item: _Replaced) -> bool:
+    """One that selects an implementation or turns state on, as fused, amsgrad and momentum=0 do."""
+    return item.key not in (*_RATES, "weight_decay") and bool(item.wanted) != bool(item.saved)
+
+
+def _replaced(
+    optimizer: OptimizerMakeup, loads: list[OptimizerLoad], partner: OptimizerMakeup | None
+) -> Iterator[_Replaced]:
+    scheduled = {*optimizer.varying, *(partner.varying if partner else ())}
+    groups = zip(loads[0].before, loads[-1].after, optimizer.groups, strict=False)
+    for number, (before, after, used) in enumerate(groups):
+        fresh = partner.groups[number] if partner and number < len(partner.groups) else None
+        if fresh and "initial_lr" in fresh and "initial_lr" not in before and fresh["initial_lr"] == before.get("lr"):
+            # The scheduler is built after the load, and keeps the saved initial rate.
+            before = {**before, "initial_lr": fresh["initial_lr"]}
+        for key, wanted in before.items():
+            saved = after.get(key)
+            # Under a scheduler, the saved rate is where the schedule had got to.
+            is_scheduled = key in scheduled or (key == "lr" and "initial_lr" in used)
+            if is_scheduled or _same(wanted, saved) or not _same(saved, used.get(key)):
+                continue
+            is_default = key in loads[0].at_default
+            if is_default and fresh is not None and _same(saved, fresh.get(key)):
+                # The script leaves it to the checkpoint.
+                continue
+            is_doubtful = (is_default and fresh is None) or _may_be_a_schedule(key, wanted, saved, fresh)
+            yield _Replaced(key, wanted, saved, is_doubtful)
+
+
+def _may_be_a_schedule(key: str, wanted: Setting, saved: Setting, fresh: Group | None) -> bool:
+    """A script may set its rate by hand now and then, and a plateau scheduler leaves no mark in the groups."""
+    if key != "lr":
+        return False
+    is_higher = isinstance(saved, int | float) and isinstance(wanted, int | float) and saved > wanted
+    return fresh is None or not is_higher
+
+
+def _same(a: Setting, b: Setting) -> bool:
+    """A switch that is None is as good as off."""
+    return a == b or (a in (None, False) and b in (None, False))
+
+
+def _other_settings(pair: Pair) -> Iterator[Change]:
+    """Switches that differ between the runs, whatever the reason. They can explain a difference in memory."""
+    for mine, theirs in pair.optimizers():
+        groups = zip(mine.groups, theirs.groups, strict=False)
+        differing = {
+            key: (value, other.get(key))
+            for group, other in groups
+            for key, value in group.items()
+            if _is_switch(_Replaced(key, value, other.get(key), True))
+        }
+        if differing:
+            sides = [listing(f"{key}={values[side]!r}" for key, values in differing.items()) for side in (0, 1)]
+            yield Change(
+                "settings-overwritten",
+                f"{mine.kind} has {pair.versus(*sides)}",
+                "Give the optimizer the same settings in both runs, and set them again after any load.",
+                explains=(OPTIMIZER_STATE, TEMPORARIES),
+                is_doubtful=True,
+            )

@@ -1,11 +1,13 @@
 """Plain facts about a recorded process, which every diagnosis starts from."""
 
+import dataclasses
 import statistics
 from collections import Counter
 from collections.abc import Iterable
 from typing import TypeVar
 
-from ..base.text import MIB
+from ..base.findings import Finding
+from ..base.text import MIB, listing
 from ..recording.events import Evaluation, Event, Load, OutOfMemory, Setting, Setup, Split, Startup, StateLoad, Step
 from ..recording.memory_events import HostPeak, Workers
 from ..recording.reader import Process, Recording
@@ -34,6 +36,22 @@ def training_processes(recording: Recording) -> list[Process]:
 
 def by_rank(recording: Recording) -> dict[int, Process]:
     return {process.rank: process for process in training_processes(recording)}
+
+
+def over_ranks(ranks: list[tuple[int, Iterable[Finding]]], by_fix: bool = False) -> list[Finding]:
+    """What several ranks share is said once. With `by_fix`, findings that differ only in their fix stay apart."""
+    merged: dict[tuple[object, ...], tuple[Finding, set[int]]] = {}
+    for rank, findings in ranks:
+        for item in findings:
+            key = item.code, item.severity, item.location, item.holder, by_fix and item.fix
+            merged.setdefault(key, (item, set()))[1].add(rank)
+    every = {rank for rank, _ in ranks}
+    return [
+        item
+        if on == every
+        else dataclasses.replace(item, message=f"{item.message} (On rank {listing(sorted(on), 8)}.)")
+        for item, on in merged.values()
+    ]
 
 
 def device_of(process: Process) -> str | None:

@@ -3,7 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from ...base.findings import Finding, finding
 from ...base.results import Cause
+from ...base.text import capitalised, format_size
 from ...recording.events import OutOfMemory, Step
 from ...recording.memory_events import (
     ACTIVATIONS,
@@ -19,8 +21,7 @@ from ...recording.memory_events import (
     Ledger,
 )
 from ...recording.reader import Process
-from ..config_diff import Change, Pair, broken_optimizers, model_changes, state_changes
-from ..optimizer_settings import other_settings, overwritten_settings
+from ..config_diff import Change, Pair, changes_between
 from ..processes import checkpoint_loads, is_on_gpu, noticeable_bytes
 from .start_up import STATE_TWICE_FIX, replaced_state, second_state, state_beside_loaded, state_twice
 from .subtraction import BUCKETS, PASSING, UNOWNED, entries_at_peak, ledger_of, subtract, with_buckets_named
@@ -52,15 +53,13 @@ class Share:
     # Its holder keeps tensors from step to step in one run, and none in the other.
     is_one_sided: bool = False
 
+    def as_cause(self) -> Cause:
+        return Cause(self.code, self.bytes, self.location, self.holder, self.what)
 
-def changes_between(pair: Pair) -> list[Change]:
-    """Where several could account for the same bytes, the likeliest comes first."""
-    in_baseline = {change.what for change in broken_optimizers(pair.baseline)}
-    broken = [change for change in broken_optimizers(pair.run) if change.what not in in_baseline]
-    overwritten = list(overwritten_settings(pair))
-    settings = overwritten if any(change.explains for change in overwritten) else [*overwritten, *other_settings(pair)]
-    changes = [*broken, *model_changes(pair), *state_changes(pair), *settings]
-    return sorted(changes, key=lambda change: change.is_doubtful)
+    def as_finding(self, sizes: str | None = None) -> Finding:
+        """`sizes` is said in place of its own size."""
+        message = f"{capitalised(self.what)}: {sizes or format_size(self.bytes)}."
+        return finding(self.code, message, self.fix, self.bytes, self.location, self.holder)
 
 
 def shares_between(pair: Pair, peaks: Peaks, baseline_peaks: Peaks) -> list[Share]:
@@ -211,7 +210,7 @@ def _shares_of(entries: list[Entry], pair: Pair, changes: list[Change]) -> Itera
         if _accounts_for(change, main, pair) and nbytes:
             # Orphaned state is only so large, and the rest then has another reason.
             part = min(nbytes, change.bytes) if change.code == "orphan-state" and change.bytes else nbytes
-            what = f"{_noun(main)}, because {change.what.partition('. ')[0]}"
+            what = f"{_noun(main)}, because {change.what}"
             holder = change.holder or main.holder
             yield Share(change.code, part, what, change.fix, change.location, holder, change, main.category)
             nbytes -= part
@@ -340,7 +339,3 @@ _EVALUATION_FIX = (
     "This is other work, and not a cost of the load: the other run will reach it too when it evaluates. To lower it, "
     "evaluate in smaller batches."
 )
-
-
-def as_cause(share: Share) -> Cause:
-    return Cause(share.code, share.bytes, share.location, share.holder, share.what)

@@ -1,16 +1,19 @@
-"""What a recorded run shows about the way it loaded its checkpoint."""
+"""What a run's way of loading its checkpoint costs, beyond what a baseline shows too.
 
-from collections.abc import Iterator
+compare-resume sets the run against a fresh start. watch has one run, and sets it against an empty baseline.
+"""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ...base.findings import Finding, finding
-from ...base.results import Rank
 from ...base.text import capitalised, format_size, listing
-from ...recording.events import CheckpointHolder, Load, OutOfMemory, Retained, Setup, Split, StateLoad, Step
+from ...recording.events import CheckpointHolder, Load, OutOfMemory, Retained, Setup, Split, Startup, StateLoad, Step
 from ...recording.memory_events import CHECKPOINT, GRADIENTS, OTHER, STARTUP, TRAINING, TrainingConfig
 from ...recording.reader import Process
-from ..config_diff import broken_optimizers
-from ..memory_diff.config_costs import change_finding
+from ..config_diff import Pair, changes_between
+from ..memory_diff.shares import Share
 from ..memory_diff.start_up import (
     STATE_TWICE_FIX,
     gone_after_startup,
@@ -21,11 +24,89 @@ from ..memory_diff.start_up import (
 )
 from ..memory_diff.subtraction import ledger_of
 from ..memory_diff.wording import itemise, where_loaded
-from ..optimizer_settings import overwritten_in
-from ..processes import checkpoint_loads, device_of, is_on_gpu, noticeable_bytes, settings_of
+from ..processes import (
+    checkpoint_loads,
+    device_of,
+    highest,
+    is_on_gpu,
+    noticeable_bytes,
+    over_ranks,
+    settings_of,
+    steps_done,
+)
 
 # For a load that a library makes, and the user cannot edit.
 RUN_FIX = "Start the command with ckpt-doctor run, which keeps a loaded tensor on disk until it is used."
+
+
+@dataclass(frozen=True)
+class Resume:
+    """One rank of a run, with what a comparison has shown of it."""
+
+    pair: Pair
+    # Of the difference between the two peaks.
+    shares: Sequence[Share] = ()
+    # Whether it takes more memory than the baseline.
+    has_gap: bool = False
+    # Whether edits are tried afterwards. One that was not tried is then never spelled out.
+    tries_edits: bool = False
+
+    @property
+    def has_baseline(self) -> bool:
+        return bool(self.pair.baseline.all(Step))
+
+    def is_extra(self, item: Finding, location: str | None = None) -> bool:
+        """Whether a fair part of its bytes is left once the baseline is subtracted."""
+        if not self.has_baseline or item.severity == "info":
+            return True
+        own = (share for share in self.shares if share.code == item.code and location in (None, share.location))
+        return 4 * sum(share.bytes for share in own if share.bytes > 0) >= (item.bytes or 0)
+
+
+def load_findings(ranks: list[Resume]) -> list[Finding]:
+    # One line can change several things about a model, each with a fix of its own.
+    return over_ranks([(resume.pair.run.rank, _of_rank(resume)) for resume in ranks], by_fix=True)
+
+
+def _of_rank(resume: Resume) -> Iterator[Finding]:
+    process, baseline = resume.pair.run, Resume(Pair(resume.pair.baseline))
+    has_loaded = checkpoint_loads(process) or process.last(StateLoad)
+    changes = list(change_findings(resume.pair, resume.shares)) if has_loaded or resume.has_baseline else []
+    yield from changes
+    for item in _checkpoint_retained(resume):
+        if resume.is_extra(item, item.location):
+            yield item
+        elif any(other.holder == item.holder for other in _checkpoint_retained(baseline)):
+            yield _as_shared(item)
+        # Otherwise the baseline made the same tensors itself. They are live state, such as an EMA's weights.
+    for item in _load_peak(resume):
+        yield item if resume.is_extra(item) or not any(_load_peak(baseline)) else _as_shared(item)
+    yield from _foreign_device(process)
+    yield from _state_cast(process, changes)
+    yield from _step_on_device(process)
+
+
+def _as_shared(item: Finding) -> Finding:
+    return dataclasses.replace(item, severity="info", message=f"{item.message} The fresh run does this too.")
+
+
+def change_findings(pair: Pair, shares: Sequence[Share]) -> Iterator[Finding]:
+    """Each change of set-up, with what it does to the peak."""
+    for change in changes_between(pair):
+        cost = sum(share.bytes for share in shares if share.change == change)
+        cost = cost if abs(cost) > noticeable_bytes(pair.baseline) else 0
+        is_harmless = change.is_doubtful and cost <= 0
+        # A setting that a load replaced is worth knowing of even where it may be meant.
+        if is_harmless and not (change.code == "settings-overwritten" and change.location):
+            continue
+        sentences = [capitalised(change.what), change.details]
+        if cost > 0:
+            sentences.append(f"That adds {format_size(cost)} to the peak")
+        elif cost < 0:
+            sentences.append(f"That takes {format_size(-cost)} off the peak")
+        message = " ".join(f"{sentence}." for sentence in sentences if sentence)
+        nbytes = cost if cost > 0 else change.bytes
+        yield finding(change.code, message, change.fix, nbytes, change.location, change.holder, harmless=is_harmless)
 
 
 @dataclass
@@ -42,6 +123,10 @@ class Retention:
         return [holder for holder in self.holders if 20 * holder.bytes >= self.holders[0].bytes]
 
     @property
+    def is_kept_by_library(self) -> bool:
+        return bool(self.load.via) and not any(holder.is_variable for holder in self.main_holders)
+
+    @property
     def release_code(self) -> str:
         variables = [holder.name for holder in self.main_holders if holder.is_variable]
         lines = [f"del {', '.join(dict.fromkeys(variables))}"] if variables else []
@@ -49,7 +134,7 @@ class Retention:
         return "\n".join(dict.fromkeys(lines))
 
 
-def retentions(process: Process) -> list[Retention]:
+def _retentions(process: Process) -> list[Retention]:
     """What was still alive when last looked at, once training was under way or had failed."""
     if not process.all(Step) and not process.all(OutOfMemory):
         return []
@@ -75,11 +160,12 @@ def _who_loaded(process: Process, load: Load) -> str:
     return f"The checkpoint loaded {where_loaded(process, load)}"
 
 
-def checkpoint_retained(process: Process, rank: Rank) -> Iterator[Finding]:
+def _checkpoint_retained(resume: Resume) -> Iterator[Finding]:
+    process = resume.pair.run
     least = noticeable_bytes(process)
     ledger, makeup = ledger_of(process, TRAINING), process.last(TrainingConfig)
     optimizers = len(makeup.optimizers) if makeup else 1
-    for kept in retentions(process):
+    for kept in _retentions(process):
         entries = [entry for entry in (ledger.entries if ledger else ()) if entry.load == kept.load.number]
         # Tensors that the script writes to, such as an EMA's, are live state that came from the file.
         in_use = sum(entry.bytes for entry in entries if entry.category == OTHER and entry.lasts)
@@ -101,14 +187,21 @@ def checkpoint_retained(process: Process, rank: Rank) -> Iterator[Finding]:
             message += f" `{stale[0].holder}` has {stale[0].optimizer_states} optimizer states in it."
             fix = f"If they are stale states of earlier runs, keep and save only the latest. {fix}"
         holder = kept.holders[0].name if kept.holders else None
+        if resume.tries_edits and not kept.is_kept_by_library:
+            fix = let_go_of(holder)
         yield finding(
             "checkpoint-retained", message, fix, nbytes, kept.load.location, holder, harmless=not costs_device
         )
 
 
+def let_go_of(holder: str | None) -> str:
+    name = f"`{holder}`" if holder else "the checkpoint"
+    return f"Let go of {name} once nothing reads it any more, or start with ckpt-doctor run."
+
+
 def _release_suggestion(kept: Retention) -> str:
     """It names no line to put the edit on: the script may read the dict again after the last use that was seen."""
-    if kept.load.via and not any(holder.is_variable for holder in kept.main_holders):
+    if kept.is_kept_by_library:
         # ultralytics, for one, starts from epoch 0 without a word if its model's `ckpt` has been cleared.
         return f"{RUN_FIX} Do not release it yourself, since {kept.load.via} may still read it."
     edit = "; ".join(f"`{line}`" for line in kept.release_code.splitlines()) or "`gc.collect()`"
@@ -119,20 +212,25 @@ def _release_suggestion(kept: Retention) -> str:
     )
 
 
-def load_peak(process: Process, rank: Rank) -> Iterator[Finding]:
-    if rank.steps < 2 or rank.startup_peak_bytes is None or rank.peak_allocated_bytes is None:
+def _load_peak(resume: Resume) -> Iterator[Finding]:
+    process = resume.pair.run
+    startup, device = process.last(Startup), device_of(process) or ""
+    training = highest(step.peak_allocated_bytes for step in process.all(Step))
+    if steps_done(process) < 2 or startup is None or startup.peak_allocated_bytes is None or training is None:
         return
-    excess, least = rank.startup_peak_bytes - rank.peak_allocated_bytes, noticeable_bytes(process)
+    excess, least = startup.peak_allocated_bytes - training, noticeable_bytes(process)
     replaced = replaced_state(process)
     if replaced and replaced.replaced_bytes > least and 2 * replaced.replaced_bytes >= excess:
         message = f"{capitalised(state_twice(process, replaced))}."
         if excess > least:
             message += f" Start-up peaks {format_size(excess)} above training."
         nbytes = excess if excess > least else replaced.replaced_bytes
-        yield finding("load-peak", message, STATE_TWICE_FIX, nbytes, replaced.location, harmless=excess <= least)
+        # State that existed twice leaves holes in the allocator's memory, even where it sets no peak.
+        is_harmless = excess <= least and not resume.has_gap
+        yield finding("load-peak", message, STATE_TWICE_FIX, nbytes, replaced.location, harmless=is_harmless)
         return
-    loads = [load for load in checkpoint_loads(process) if load.bytes.get(rank.device or "")]
-    loaded = sum(load.bytes[rank.device or ""] for load in loads)
+    loads = [load for load in checkpoint_loads(process) if load.bytes.get(device)]
+    loaded = sum(load.bytes[device] for load in loads)
     passing = gone_after_startup(process)
     if ledger_of(process, STARTUP):
         loaded = sum(entry.bytes for entry in passing if entry.load in {load.number for load in loads})
@@ -166,17 +264,11 @@ def _is_plain_cpu_load(process: Process) -> bool:
     return copies <= least and sum(entry.bytes for entry in passing) <= state + least
 
 
-def set_up(process: Process, rank: Rank) -> Iterator[Finding]:
-    """What a load did to the optimizers, as far as one run shows it."""
-    if checkpoint_loads(process) or process.last(StateLoad) is not None:
-        yield from map(change_finding, [*broken_optimizers(process), *overwritten_in(process)])
-
-
-def foreign_device(process: Process, rank: Rank) -> Iterator[Finding]:
+def _foreign_device(process: Process) -> Iterator[Finding]:
     setup, split = process.last(Setup), process.last(Split)
     if setup is None or not setup.devices:
         return
-    own = setup.devices
+    own, who = setup.devices, f"{process.rank} trains on {setup.device}"
     blamed: set[str] = set()
     for load in checkpoint_loads(process):
         if foreign := {
@@ -186,8 +278,8 @@ def foreign_device(process: Process, rank: Rank) -> Iterator[Finding]:
             nbytes = sum(foreign.values())
             yield finding(
                 "foreign-device",
-                f"{_who_loaded(process, load)} put {format_size(nbytes)} on {listing(foreign)}, but rank {rank.rank} "
-                f"trains on {rank.device}. The CUDA context that this made there stays until the process ends.",
+                f"{_who_loaded(process, load)} put {format_size(nbytes)} on {listing(foreign)}, but rank {who}. "
+                "The CUDA context that this made there stays until the process ends.",
                 'Pass map_location="cpu", or use safe_resume(), which touches only the parameters\' own device.',
                 nbytes,
                 load.location,
@@ -208,16 +300,18 @@ def foreign_device(process: Process, rank: Rank) -> Iterator[Finding]:
     if others and setup.world_size > 1 and is_on_gpu(process):
         yield finding(
             "foreign-device",
-            f"Rank {rank.rank} trains on {rank.device}, but also has a CUDA context on {listing(others)}, with "
+            f"Rank {who}, but also has a CUDA context on {listing(others)}, with "
             f"{format_size(sum(others.values()))} reserved there.",
             "Call torch.cuda.set_device(local_rank) before anything else uses CUDA.",
             sum(others.values()) or None,
         )
 
 
-def state_cast(process: Process, rank: Rank) -> Iterator[Finding]:
+def _state_cast(process: Process, changes: list[Finding]) -> Iterator[Finding]:
+    """A change of set-up says more of a cast, since it knows the dtype that the baseline has."""
+    known = {item.location for item in changes if item.code == "optimizer-state-cast"}
     for event in process.all(StateLoad):
-        if event.cast_bytes:
+        if event.cast_bytes and event.location not in known:
             yield finding(
                 "optimizer-state-cast",
                 f"load_state_dict at {event.location} cast {format_size(event.cast_bytes)} of optimizer "
@@ -241,7 +335,7 @@ def misplaced_counters(process: Process) -> int:
     return split.counters_on_gpu
 
 
-def step_on_device(process: Process, rank: Rank) -> Iterator[Finding]:
+def _step_on_device(process: Process) -> Iterator[Finding]:
     if (count := misplaced_counters(process)) and (loads := checkpoint_loads(process)):
         yield finding(
             "step-on-device",
@@ -249,8 +343,3 @@ def step_on_device(process: Process, rank: Rank) -> Iterator[Finding]:
             'Load with map_location="cpu" and let load_state_dict place the state, or use safe_resume().',
             location=loads[-1].location,
         )
-
-
-# A comparison with a fresh run adds its own findings about the set-up to these.
-LOAD_CHECKS = [checkpoint_retained, load_peak, foreign_device, state_cast, step_on_device]
-CHECKS = [*LOAD_CHECKS, set_up]

@@ -43,11 +43,6 @@ def by_category_name(sizes: Mapping[str, int | None]) -> dict[str, int]:
 
 
 def summarise(process: Process) -> Rank:
-    return with_need(process, measured_figures(process))
-
-
-def measured_figures(process: Process) -> Rank:
-    """Without the need and its forecasts, which take seconds."""
     steps, startup = process.all(Step), process.last(Startup)
     evaluations = [step.evaluation_peak_bytes for step in steps]
     evaluations += [evaluation.peak_allocated_bytes for evaluation in process.all(Evaluation)]
@@ -77,7 +72,7 @@ def measured_figures(process: Process) -> Rank:
     _add_categories(process, rank)
     _add_highest_point(rank)
     _add_other_devices(process, rank)
-    return rank
+    return with_need(process, rank)
 
 
 def _add_other_devices(process: Process, rank: Rank) -> None:

@@ -1,8 +1,7 @@
 """The findings and verdict of one recording."""
 
-import dataclasses
 import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 
 from ...base.findings import Finding, by_importance, finding
 from ...base.results import Rank, RunReport
@@ -11,17 +10,18 @@ from ...base.text import MIB, capitalised, counted, first_sentences, format_size
 from ...recording.events import Census, Ending, Exit, Fault, OutOfMemory, Setup, Split, Step
 from ...recording.memory_events import EvaluationBatches, Garbage
 from ...recording.reader import Process, Recording
+from ..config_diff import Pair
 from ..growth import findings as growth_findings
 from ..growth.largest import largest_holder
 from ..growth.trends import ENOUGH_STEPS
-from ..processes import checkpoint_loads, node_host_peak, noticeable_bytes, training_processes
-from . import evaluation_findings, need, resume_findings, training_findings
-from .summary import measured_figures, summarise
+from ..processes import checkpoint_loads, node_host_peak, noticeable_bytes, over_ranks, training_processes
+from . import evaluation_findings, need, training_findings
+from .resume_findings import Resume, load_findings
+from .summary import summarise
 from .training_findings import phase_name
 
 Check = Callable[[Process, Rank], Iterator[Finding]]
 CHECKS: list[Check] = [
-    *resume_findings.CHECKS,
     *growth_findings.CHECKS,
     *training_findings.CHECKS,
     *evaluation_findings.CHECKS,
@@ -32,26 +32,6 @@ NO_STEP_ADVICE = (
     "-S, or inside a container or on another machine."
 )
 _STANDS_OUT = 1.25
-
-
-def findings_of(recording: Recording, checks: Sequence[Check]) -> list[Finding]:
-    processes = training_processes(recording)
-    return by_importance(_by_rank(processes, [measured_figures(process) for process in processes], checks))
-
-
-def _by_rank(processes: list[Process], ranks: list[Rank], checks: Sequence[Check]) -> list[Finding]:
-    """What several ranks share is said once."""
-    merged: dict[tuple[object, ...], tuple[Finding, list[int]]] = {}
-    for process, rank in zip(processes, ranks, strict=True):
-        for item in (item for check in checks for item in check(process, rank)):
-            merged.setdefault((item.code, item.severity, item.location, item.holder), (item, []))[1].append(rank.rank)
-    every = {rank.rank for rank in ranks}
-    return [
-        item
-        if set(on) == every
-        else dataclasses.replace(item, message=f"{item.message} (On rank {listing(sorted(set(on)), 8)}.)")
-        for item, on in merged.values()
-    ]
 
 
 def diagnose_run(recording: Recording) -> RunReport:
@@ -67,7 +47,9 @@ def diagnose_run(recording: Recording) -> RunReport:
         stopped_because=ending.stopped_because,
         environment=dict(setup.environment) if setup else {},
     )
-    findings = [*_by_rank(processes, ranks, CHECKS), *training_findings.rank_imbalance(ranks)]
+    by_rank = [(rank.rank, _checked(process, rank)) for process, rank in zip(processes, ranks, strict=True)]
+    findings = load_findings([Resume(Pair(process)) for process in processes])
+    findings += [*over_ranks(by_rank), *training_findings.rank_imbalance(ranks)]
     if setup and ranks and ranks[0].batch_size:
         result.global_batch_size = _global_batch(ranks, setup.world_size)
     if fault := recording.last(Fault):
@@ -84,6 +66,10 @@ def diagnose_run(recording: Recording) -> RunReport:
     result.notes = _notes(ranks) + limits_of_the_measurement(processes, ranks)
     result.verdict = _verdict(result, recording)
     return result
+
+
+def _checked(process: Process, rank: Rank) -> Iterable[Finding]:
+    return [item for check in CHECKS for item in check(process, rank)]
 
 
 def _global_batch(ranks: list[Rank], world_size: int) -> int:

@@ -1,23 +1,31 @@
-"""Why a resumed run allocates and needs more than a fresh one."""
+"""How much more a resumed run allocates and needs than a fresh one, and why."""
 
 import dataclasses
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from ...analysis import allocator
 from ...analysis.config_diff import Pair
-from ...analysis.memory_diff.shares import Peaks, Share, as_cause, shares_between, shares_until_failure
+from ...analysis.memory_diff.shares import Peaks, Share, shares_between, shares_until_failure
+from ...analysis.memory_diff.start_up import replaced_state, state_twice
 from ...analysis.memory_diff.subtraction import peaks_of
-from ...analysis.need.replayed import Replayed, load_spans
-from ...analysis.tolerance import tolerance
-from ...base.findings import Finding, finding
-from ...base.results import Cause, Trial
+from ...analysis.need.replayed import Replayed, load_spans, replayed, view_at_peak
+from ...analysis.run.resume_findings import let_go_of
+from ...analysis.tolerance import cost, tolerance
+from ...base.findings import Finding
+from ...base.results import Trial
 from ...base.strategies import AS_WRITTEN
-from ...base.text import capitalised, format_size, listing
+from ...base.text import format_size, listing
 from ...recording.memory_events import CHECKPOINT, FIRST_STEP, OPTIMIZER_STATE, STARTUP, STEPPED, TRAINING
 from ...recording.reader import Process
 from .evidence import Evidence, Measured
 
+LAYOUT = "allocator-layout"
+_BY_LOAD = "the load leaves the allocator's memory laid out differently"
+_BY_EVALUATION = "the two runs do not evaluate at the same steps, and that changes the allocator's layout"
+_LOAD_LATER = "Try ckpt-doctor run, or safe_resume(). Both allocate only where and when a fresh run does."
+_EXPAND_SEGMENTS = (
+    "No way of loading removes this part. Try expandable segments: ckpt-doctor run --expandable-segments."
+)
 # Known causes that are only a part of a ledger's row: the words, the fix, and that row's category.
 _HELD = {
     "optimizer-state-cast": (
@@ -38,9 +46,37 @@ _HELD = {
 }
 
 
-def allocated_causes(measured: Measured, fresh: Measured) -> list[Cause]:
-    """They add up to the difference in peak allocated, but for the rounding of CUDA's blocks, which is layout."""
-    return [as_cause(share) for share in shares_against_fresh(measured, fresh) if share.code != "allocator-layout"]
+def against_fresh(measured: Measured, fresh: Measured) -> Trial:
+    """The row, with its need and its extra memory."""
+    trial, base = dataclasses.replace(measured.trial), fresh.trial
+    if trial.status != "ok":
+        return trial
+    run, fresh_run = replayed(measured.process), replayed(fresh.process)
+    if run:
+        trial.needed_bytes, trial.allocator = run.need.needed_bytes, view_at_peak(measured.process, run)
+    if trial.peak_allocated_bytes is None or base.peak_allocated_bytes is None:
+        return trial
+    trial.extra_allocated_bytes = trial.peak_allocated_bytes - base.peak_allocated_bytes
+    if trial.peak_reserved_bytes is not None and base.peak_reserved_bytes is not None:
+        trial.extra_reserved_bytes = trial.peak_reserved_bytes - base.peak_reserved_bytes
+    if run and fresh_run:
+        trial.extra_needed_bytes = run.need.needed_bytes - fresh_run.need.needed_bytes
+    trial.removes_extra = cost(trial) <= tolerance(base)
+    return trial
+
+
+def with_causes(measured: Measured, fresh: Measured) -> tuple[Trial, list[Share]]:
+    """The row, and its causes as shares. A run that did not finish has shares too, but lists no causes."""
+    trial = against_fresh(measured, fresh)
+    if fresh.trial.status != "ok":
+        return trial, []
+    # The rounding of CUDA's blocks is counted with the rest of the layout, below.
+    shares = [share for share in shares_against_fresh(measured, fresh) if share.code != LAYOUT]
+    if trial.extra_reserved_bytes is not None:
+        shares = _with_layout(shares, trial, measured, fresh)
+    if trial.extra_allocated_bytes is not None:
+        trial.causes = [share.as_cause() for share in shares]
+    return trial, shares
 
 
 def shares_against_fresh(measured: Measured, fresh: Measured) -> list[Share]:
@@ -76,28 +112,29 @@ def _set_apart(shares: list[Share], code: str, nbytes: int, location: str | None
     return [*rest, Share(code, nbytes, what, fix, location, source.holder)]
 
 
-def cause_findings(evidence: Evidence, fresh: Trial, resumes: list[Trial]) -> Iterator[Finding]:
+def cause_findings(evidence: Evidence, fresh: Trial, resumes: list[tuple[Trial, list[Share]]]) -> Iterator[Finding]:
     """One finding for each cause that has none yet, at its size in the first trial that shows it.
 
     Between runs that did different work, only a variable that one has and the other lacks is a cause.
     """
     by_cause: dict[tuple[object, ...], dict[str, Share]] = {}
-    for measured, trial in zip(evidence.resumes, resumes, strict=True):
-        for share in shares_against_fresh(measured, evidence.fresh):
+    for trial, shares in resumes:
+        for share in shares:
             is_cause = _is_worth_saying(share, trial, fresh)
             if evidence.not_comparable:
                 is_cause = share.is_one_sided and share.bytes > tolerance(fresh)
             if is_cause and not _is_known(share, evidence.findings):
                 # Strategies differ only in how they load, so each kind of cause is said once for them all.
-                key = (share.code, share.what) if trial.strategy == AS_WRITTEN else (share.code,)
-                by_cause.setdefault(key, {}).setdefault(trial.strategy, share)
-    for shares in by_cause.values():
-        first = next(iter(shares.values()))
-        sizes = listing((f"{name} ({format_size(share.bytes)})" for name, share in shares.items()), 8)
-        if AS_WRITTEN in shares:
-            sizes = format_size(first.bytes)
-        message = f"{capitalised(first.what)}: {sizes}."
-        yield finding(first.code, message, first.fix, first.bytes, first.location, first.holder)
+                is_apart = trial.strategy == AS_WRITTEN or share.code == LAYOUT
+                by_cause.setdefault((share.code, is_apart and share.what), {}).setdefault(trial.strategy, share)
+    for by_trial in by_cause.values():
+        first = next(iter(by_trial.values()))
+        if AS_WRITTEN not in by_trial:
+            yield first.as_finding(listing((f"{name} ({format_size(one.bytes)})" for name, one in by_trial.items()), 8))
+        elif first.code == "checkpoint-retained":
+            yield dataclasses.replace(first, fix=let_go_of(first.holder)).as_finding()
+        else:
+            yield first.as_finding()
 
 
 def _is_known(share: Share, findings: list[Finding]) -> bool:
@@ -115,20 +152,33 @@ def _is_worth_saying(share: Share, trial: Trial, fresh: Trial) -> bool:
     least = tolerance(fresh)
     # A higher peak elsewhere in the fresh run, such as an evaluation of its own, can hide a gap in training.
     trains_higher = (trial.training_peak_bytes or 0) - (fresh.training_peak_bytes or 0) > least
-    return share.bytes > least and (not trial.removes_extra or trains_higher)
+    return share.bytes > least and (not trial.removes_extra or (trains_higher and share.code != LAYOUT))
 
 
-@dataclass(frozen=True)
-class LayoutParts:
-    """How much more of the resumed run's need is free memory that the allocator cannot use, by cause."""
+def _with_layout(shares: list[Share], trial: Trial, measured: Measured, fresh: Measured) -> list[Share]:
+    """The shares then add up to the extra need. Where there is no replay, they add up to the extra reserved memory."""
+    least = tolerance(fresh.trial)
+    # The CUDA allocator rounds requests up to whole blocks, so a small rest is layout too.
+    shares = [share for share in shares if share.code != "unexplained" or abs(share.bytes) > least]
+    run, fresh_run = replayed(measured.process), replayed(fresh.process)
+    extra = trial.extra_reserved_bytes if trial.extra_needed_bytes is None else trial.extra_needed_bytes
+    rest = (extra or 0) - sum(share.bytes for share in shares)
+    what = "the allocator reserves this beyond what tensors take"
+    if run and fresh_run and abs(rest) > least:
+        by_load, by_evaluation = _unusable_bytes((measured.process, run), (fresh.process, fresh_run))
+        evaluated_at = run.event.evaluation_location or fresh_run.event.evaluation_location
+        shares.append(Share(LAYOUT, by_load, _BY_LOAD, _LOAD_LATER, measured.load_location))
+        shares.append(Share(LAYOUT, by_evaluation, _BY_EVALUATION, _EXPAND_SEGMENTS, evaluated_at))
+        rest -= by_load + by_evaluation
+        what = "the allocator's layout differs, and neither the load nor an evaluation is the reason"
+        if (replaced := replaced_state(measured.process)) and replaced.replaced_bytes > least:
+            # The replay does not count state that was made before the load as the load's.
+            what = f"the allocator's layout differs after {state_twice(measured.process, replaced)}"
+    return [share for share in [*shares, Share(LAYOUT, rest, what, _EXPAND_SEGMENTS)] if share.bytes]
 
-    load_bytes: int
-    # Of evaluations that the two runs do not share.
-    evaluation_bytes: int
-    evaluation_location: str | None
 
-
-def layout_parts(resumed: tuple[Process, Replayed], fresh: tuple[Process, Replayed]) -> LayoutParts:
+def _unusable_bytes(resumed: tuple[Process, Replayed], fresh: tuple[Process, Replayed]) -> tuple[int, int]:
+    """How much more of the resumed run's need is stranded free memory: by the load, and by unshared evaluations."""
     evaluate_alike = _evaluations(resumed[1].trace).keys() == _evaluations(fresh[1].trace).keys()
     by_evaluation, by_load = [], []
     for process, run in (resumed, fresh):
@@ -142,8 +192,7 @@ def layout_parts(resumed: tuple[Process, Replayed], fresh: tuple[Process, Replay
         unloaded = _without_loads(process, run, requests)
         by_evaluation.append(slack - without_evaluation)
         by_load.append(0 if unloaded is requests else without_evaluation - _slack(unloaded))
-    location = resumed[1].event.evaluation_location or fresh[1].event.evaluation_location
-    return LayoutParts(by_load[0] - by_load[1], by_evaluation[0] - by_evaluation[1], location)
+    return by_load[0] - by_load[1], by_evaluation[0] - by_evaluation[1]
 
 
 def _slack(requests: allocator.Requests, need: allocator.Need | None = None) -> int:

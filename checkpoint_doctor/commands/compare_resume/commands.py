@@ -10,9 +10,12 @@ from ...analysis.comparability import (
     restored_optimizer_at,
     why_not_comparable,
 )
-from ...analysis.memory_diff.subtraction import peaks_of
+from ...analysis.config_diff import Pair
+from ...analysis.memory_diff.subtraction import ledger_of, peaks_of
 from ...analysis.processes import by_rank, checkpoint_loads, device_of, node_host_peak, noticeable_bytes
+from ...analysis.run.resume_findings import Resume, load_findings
 from ...analysis.run.verdict import NO_STEP_ADVICE
+from ...analysis.tolerance import tolerance
 from ...base.errors import RunError
 from ...base.findings import Finding, finding
 from ...base.results import Trial
@@ -21,11 +24,11 @@ from ...base.strategies import AS_WRITTEN, FRESH
 from ...base.text import MIB, format_size, listing
 from ...launch.recorded import Run
 from ...recording.events import Fault, Load, Setup, Step
-from ...recording.memory_events import LoadHost
+from ...recording.memory_events import TRAINING, LoadHost, TrainingConfig
 from ...recording.reader import Process, Recording
+from .causes import against_fresh, shares_against_fresh
 from .command_runs import CommandRuns, process_of
 from .evidence import Evidence, measure_command
-from .resume_findings import findings_against_fresh
 
 _SAY_NOTHING_OF_A_FAILURE = ("checkpoint-retained", "load-peak", "step-on-device")
 _MUST_EXIST = (
@@ -59,11 +62,11 @@ def compare_commands(runs: CommandRuns, fresh_words: list[str], resume_words: li
         if sign is None:
             raise RunError(_did_not_resume(written, resume_words))
         notes.append(f"The resume command made no known call to load a checkpoint. It counts as resumed, since {sign}.")
-    findings = findings_against_fresh(written.recording, written_row, fresh.recording, fresh_row)
+    ranks, baselines = by_rank(written.recording), by_rank(fresh.recording)
+    findings = load_findings([_resume(written_row, ranks[rank], fresh_row, baselines.get(rank)) for rank in ranks])
     if written_row.status == "failed" and all(item.code in _SAY_NOTHING_OF_A_FAILURE for item in findings):
         raise RunError(_resume_failed(written_row.reason))
 
-    ranks = by_rank(written.recording)
     rank = max(ranks, key=lambda rank: _claim(ranks[rank], process_of(fresh, rank)))
     baseline, setup = process_of(fresh, rank), fresh.recording.last(Setup)
     evidence = Evidence(
@@ -80,6 +83,16 @@ def compare_commands(runs: CommandRuns, fresh_words: list[str], resume_words: li
     if len(ranks) > 1:
         evidence.notes.append(f"The figures are those of rank {rank}, where resuming adds the most.")
     return evidence, written
+
+
+def _resume(row: Trial, process: Process, fresh_row: Trial, baseline: Process | None) -> Resume:
+    """One rank against the same rank of the fresh run, or by itself where that has nothing to subtract."""
+    if not (fresh_row.status == "ok" and baseline and ledger_of(baseline, TRAINING) and baseline.last(TrainingConfig)):
+        return Resume(Pair(process), tries_edits=True)
+    measured, fresh = measure_command(row, process), measure_command(fresh_row, baseline)
+    trial = against_fresh(measured, fresh)
+    has_gap = not trial.removes_extra or (trial.extra_reserved_bytes or 0) > tolerance(fresh.trial)
+    return Resume(Pair(process, baseline), shares_against_fresh(measured, fresh), has_gap, tries_edits=True)
 
 
 def _resume_failed(reason: str | None) -> str:

@@ -19,10 +19,10 @@ from ...launch.commands import as_command
 from ...recording.events import CallStack, OutOfMemory, Retained, Step
 from ...recording.reader import Process
 from ..reruns import Reruns
+from .causes import against_fresh
 from .command_runs import CommandRuns, process_of
 from .commands import compare_commands
 from .evidence import Evidence, Measured, measure_command
-from .extra import against_fresh
 from .verdict import best_edit, helps, judge, reconcile
 
 

@@ -5,15 +5,15 @@ from collections.abc import Container, Iterator
 
 from ...analysis.need.crash import crash_sentences, last_crash
 from ...analysis.need.replayed import why_not_replayed
-from ...analysis.run.resume_findings import RUN_FIX
 from ...analysis.tolerance import cost, tolerance
 from ...base.findings import Finding, by_importance, finding
-from ...base.results import Cause, Comparison, Trial
-from ...base.strategies import AS_WRITTEN, FRESH
-from ...base.text import capitalised, format_size, listing
-from .causes import cause_findings
+from ...base.results import Comparison, Trial
+from ...base.strategies import AS_WRITTEN
+from ...base.text import format_size, listing
+from ...fixes.release import Release
+from ...fixes.run import Run
+from .causes import LAYOUT, against_fresh, cause_findings, with_causes
 from .evidence import Evidence
-from .extra import LAYOUT, against_fresh, layout_advice
 
 _CPU_NOTE = "Measured on the CPU: sizes are tensor bytes. Reserved memory and allocator layout exist only on a GPU."
 _MAKE_COMPARABLE = (
@@ -29,8 +29,9 @@ _SUGGESTION = "A suggestion, not tried: "
 
 def judge(evidence: Evidence) -> Comparison:
     fresh = against_fresh(evidence.fresh, evidence.fresh)
-    resumes = [against_fresh(measured, evidence.fresh) for measured in evidence.resumes]
-    fixes = [against_fresh(measured, evidence.fresh) for measured in evidence.fixes]
+    explained = [with_causes(measured, evidence.fresh) for measured in evidence.resumes]
+    resumes = [trial for trial, _ in explained]
+    fixes = [with_causes(measured, evidence.fresh)[0] for measured in evidence.fixes]
     result = Comparison(
         device=evidence.device,
         workload=evidence.workload,
@@ -43,7 +44,7 @@ def judge(evidence: Evidence) -> Comparison:
         if reason := why_not_replayed(measured.process):
             result.notes.append(f"{measured.trial.strategy}: {reason} Reserved memory stands in for it.")
     # A fix that does not fit is only one that did not help.
-    findings = [*_failures([fresh, *resumes, *(fix for fix in fixes if fix.status != "oom")]), *evidence.findings]
+    findings = [*_failures(fresh, [*resumes, *(fix for fix in fixes if fix.status != "oom")]), *evidence.findings]
     if fresh.status != "ok":
         what = "runs out of memory" if fresh.status == "oom" else "failed"
         result.verdict = f"The fresh start itself {what}, so there is nothing to compare resuming with."
@@ -52,7 +53,7 @@ def judge(evidence: Evidence) -> Comparison:
         costly = [trial for trial in resumes if trial.status == "ok" and cost(trial) > tolerance(fresh)]
         if costly:
             caveat += f" With that, resuming {_gap(costly[0], fresh)} more {memory_name(evidence.device)}."
-        findings += cause_findings(evidence, fresh, resumes)
+        findings += cause_findings(evidence, fresh, explained)
         serious = [item.message for item in by_importance(findings) if item.severity != "info"]
         result.verdict = " ".join([caveat, *serious[:1]])
         extra_bytes = cost(costly[0]) if costly else None
@@ -61,8 +62,7 @@ def judge(evidence: Evidence) -> Comparison:
         costly = [trial for trial in resumes if trial.removes_extra is False]
         subject = min(costly, key=lambda trial: bool(trial.caveat), default=None)
         result.subject = subject.strategy if subject else None
-        findings += [item for item in cause_findings(evidence, fresh, resumes) if item.code != LAYOUT]
-        findings += _layout_findings(fresh, resumes)
+        findings += cause_findings(evidence, fresh, explained)
         result.verdict = _verdict(evidence, fresh, resumes, subject, by_importance(findings))
         best = _best(fresh, resumes, fixes)
         if best and best[0].strategy != AS_WRITTEN:
@@ -134,32 +134,17 @@ def _gap(trial: Trial, fresh: Trial) -> str:
     return f"{verb} {format_size(extra)} (+{share:.{0 if share >= 10 else 1}f}%)"
 
 
-def _failures(trials: list[Trial]) -> Iterator[Finding]:
-    for trial in trials:
+def _failures(fresh: Trial, others: list[Trial]) -> Iterator[Finding]:
+    fix = (
+        "Lower the batch size, or raise --memory-limit." if fresh.status == "oom" else "Resume by a strategy that fits."
+    )
+    for trial in [fresh, *others]:
         if trial.status == "oom":
-            fix = "Resume by a strategy that fits."
-            if trial.strategy == FRESH:
-                fix = "Lower the batch size, or raise --memory-limit."
             yield finding("out-of-memory", f"{trial.strategy} ran out of memory: {trial.reason}", fix)
         elif trial.status == "failed":
             yield finding(
                 "trial-failed", f"{trial.strategy} failed: {trial.reason}", "It has no figures. The other rows stand."
             )
-
-
-def _layout_findings(fresh: Trial, resumes: list[Trial]) -> Iterator[Finding]:
-    """One for each reason, at its size in the first trial that shows it."""
-    by_reason: dict[str, dict[str, Cause]] = {}
-    for trial in resumes:
-        for cause in trial.causes:
-            if cause.code == LAYOUT and cause.bytes > tolerance(fresh) and not trial.removes_extra:
-                by_reason.setdefault(cause.description or "", {})[trial.strategy] = cause
-    for reason, causes in by_reason.items():
-        first = next(iter(causes.values()))
-        sizes = listing((f"{name} ({format_size(cause.bytes)})" for name, cause in causes.items()), 8)
-        if AS_WRITTEN in causes:
-            sizes = format_size(first.bytes)
-        yield finding(LAYOUT, f"{capitalised(reason)}: {sizes}.", layout_advice(first), first.bytes, first.location)
 
 
 def _cache_notes(fresh: Trial, resumes: list[Trial]) -> list[str]:
@@ -208,7 +193,7 @@ def reconcile(result: Comparison) -> Comparison:
 
 def _fix_of(item: Finding, result: Comparison) -> str:
     fresh, written, *fixes = result.trials
-    if item.code in _PROCEDURAL or (item.code == "out-of-memory" and item.message.startswith(FRESH)):
+    if item.code in _PROCEDURAL or (item.code == "out-of-memory" and fresh.status == "oom"):
         return item.fix
     tried = [trial for trial in fixes if trial.status != "skipped"]
     is_measured = item.code in _OF_THE_GAP or any(cause.code == item.code for cause in written.causes)
@@ -230,7 +215,7 @@ def _is_gone(item: Finding, trial: Trial, written: Trial, fresh: Trial) -> bool:
         return False
     # A cause of the same kind at another line is not this one.
     remaining = [cause for cause in trial.causes if cause.code == item.code]
-    if item.code == "allocator-layout" and written.status == "ok":
+    if item.code == LAYOUT and written.status == "ok":
         remaining = [cause for cause in remaining if cause.location == item.location]
     return sum(cause.bytes for cause in remaining) <= tolerance(fresh)
 
@@ -238,22 +223,18 @@ def _is_gone(item: Finding, trial: Trial, written: Trial, fresh: Trial) -> bool:
 def _nothing_worked(item: Finding, result: Comparison, tried: list[Trial]) -> str:
     names = [trial.strategy for trial in tried]
     sentences = [f"No fix that was tried removed this: {listing(names, 8)}."] if names else []
-    release = result.trial("release")
+    release = result.trial(Release.name)
     if item.code == "checkpoint-retained" and release and release.status == "skipped":
         sentences.append(f"No edit is given, because {release.reason}.")
-        if "run" not in names:
+        if Run.name not in names:
             sentences.append(f"{_SUGGESTION}ckpt-doctor run keeps a loaded tensor on disk until it is used.")
-    elif not names or item.code not in (*_OF_THE_GAP, "allocator-layout"):
+    elif not names or item.code not in (*_OF_THE_GAP, LAYOUT):
         # Its own advice is none of the trials, so they do not speak against it.
         sentences.append(_as_suggestion(item))
     return " ".join(sentences)
 
 
 def _as_suggestion(item: Finding) -> str:
-    if item.code == "checkpoint-retained" and RUN_FIX not in item.fix:
-        # The last load_state_dict is often not the last use, so without a trial no line is named.
-        holder = f"`{item.holder}`" if item.holder else "the checkpoint"
-        return f"{_SUGGESTION}let go of {holder} once nothing reads it any more, or start with ckpt-doctor run."
     first_word = item.fix.partition(" ")[0]
     is_ordinary_word = first_word.isalpha() and first_word.istitle()
     return _SUGGESTION + (item.fix[0].lower() + item.fix[1:] if is_ordinary_word else item.fix)

@@ -4,8 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 
 from ...analysis.config_diff import Pair
-from ...analysis.memory_diff.config_costs import change_findings
-from ...analysis.memory_diff.shares import Peaks, Share, as_cause, shares_between
+from ...analysis.memory_diff.shares import Peaks, Share, shares_between
 from ...analysis.memory_diff.subtraction import ledger_of, peaks_of
 from ...analysis.processes import (
     batch_shapes,
@@ -15,6 +14,7 @@ from ...analysis.processes import (
     noticeable_bytes,
     training_processes,
 )
+from ...analysis.run.resume_findings import change_findings
 from ...analysis.run.summary import CATEGORIES
 from ...analysis.run.training_findings import phase_name
 from ...analysis.run.verdict import diagnose_run
@@ -22,7 +22,7 @@ from ...base.errors import UsageError
 from ...base.findings import Finding, by_importance, finding
 from ...base.results import Diff, Difference, Rank, RunReport
 from ...base.secrets import hiding_secrets
-from ...base.text import MIB, capitalised, first_sentences, format_size
+from ...base.text import MIB, first_sentences, format_size
 from ...checkpoints.storage.paths import PathLike, local_path
 from ...recording.events import Setting, Setup, Step
 from ...recording.memory_events import FIRST_STEP, OTHER, TRAINING
@@ -88,7 +88,7 @@ def diagnose_pair(first: Recording, second: Recording) -> Diff:
     shares: list[Share] = []
     if comparable and ledger_of(process_a, TRAINING) and ledger_of(process_b, TRAINING):
         shares, sign = _account((process_a, a), (process_b, b))
-        result.causes = [as_cause(dataclasses.replace(share, bytes=sign * share.bytes)) for share in shares]
+        result.causes = [dataclasses.replace(share, bytes=sign * share.bytes).as_cause() for share in shares]
         findings += _accounted_findings(process_a, process_b, shares, findings)
     result.findings = by_importance(findings)
     sentences = [
@@ -146,14 +146,7 @@ def _accounted_findings(a: Process, b: Process, shares: list[Share], known: list
     # Where the batches differ, so does every variable that holds one.
     same_batch = most_common(batch_shapes(a.all(Step))) == most_common(batch_shapes(b.all(Step)))
     found = [
-        finding(
-            share.code,
-            f"{capitalised(share.what)}: {format_size(share.bytes)}.",
-            share.fix,
-            share.bytes,
-            share.location,
-            share.holder,
-        )
+        share.as_finding()
         for share in shares
         if share.code == "extra-tensors" and share.category == OTHER and share.bytes > least
         if same_batch or share.is_one_sided
@@ -162,7 +155,7 @@ def _accounted_findings(a: Process, b: Process, shares: list[Share], known: list
         found = []
     files_a, files_b = ({load.path for load in checkpoint_loads(process)} for process in (a, b))
     if files_a < files_b or files_b < files_a:
-        found += change_findings(_pair(a, b, "B" if files_a < files_b else "A"), shares, least)
+        found += change_findings(_pair(a, b, "B" if files_a < files_b else "A"), shares)
     said = {(item.code, item.location) for item in known} | {item.holder for item in known if item.holder}
     return [item for item in found if (item.code, item.location) not in said and item.holder not in said]
 

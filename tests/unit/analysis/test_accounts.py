@@ -5,11 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from recordings import MIB, PEAK, a_load, a_process, a_startup, out_of_memory, steps
 
-from checkpoint_doctor.analysis.config_diff import Pair
+from checkpoint_doctor.analysis.config_diff import Pair, overwritten_settings
 from checkpoint_doctor.analysis.memory_diff.subtraction import subtract
-from checkpoint_doctor.analysis.optimizer_settings import overwritten_settings
 from checkpoint_doctor.base.results import Trial
-from checkpoint_doctor.commands.compare_resume.causes import allocated_causes, shares_against_fresh
+from checkpoint_doctor.commands.compare_resume.causes import shares_against_fresh, with_causes
 from checkpoint_doctor.commands.compare_resume.evidence import measure_command
 from checkpoint_doctor.recording.memory_events import Entry, Ledger, OptimizerLoad, OptimizerMakeup, TrainingConfig
 
@@ -47,7 +46,7 @@ def test_the_causes_always_add_up(mine, theirs, startup, evaluation, at_peak):
     resumed = measured(mine, a_startup(startup * MIB), at_peak=at_peak)
     fresh = measured(theirs, evaluation_peak_bytes=evaluation * MIB)
     gap = resumed.trial.peak_allocated_bytes - fresh.trial.peak_allocated_bytes
-    assert sum(cause.bytes for cause in allocated_causes(resumed, fresh)) == gap
+    assert sum(cause.bytes for cause in with_causes(resumed, fresh)[0].causes) == gap
 
 
 @given(ENTRIES)

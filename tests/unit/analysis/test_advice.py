@@ -2,7 +2,6 @@
 
 import pytest
 
-from checkpoint_doctor.analysis.run.resume_findings import RUN_FIX
 from checkpoint_doctor.base.findings import finding
 from checkpoint_doctor.base.results import Cause, Comparison, Trial
 from checkpoint_doctor.commands.compare_resume.verdict import best_edit, reconcile
@@ -41,14 +40,6 @@ def comparison(*fixes, item=KEPT, **fields):
         (
             comparison(trial("run", 10), Trial("release", "skipped", reason="`ckpt` is read later")),
             "No fix that was tried removed this: run. No edit is given, because `ckpt` is read later.",
-        ),
-        (
-            comparison(),
-            "A suggestion, not tried: let go of `ckpt` once nothing reads it any more, or start with ckpt-doctor run.",
-        ),
-        (
-            comparison(item=finding("checkpoint-retained", "", RUN_FIX, holder="model.ckpt")),
-            f"A suggestion, not tried: s{RUN_FIX[1:]}",
         ),
         (comparison(trial("release", 0), item=COUNTERS), "A suggestion, not tried: load to the CPU."),
         (comparison(item=finding("not-comparable", "", "Use one batch size.")), "Use one batch size."),
