@@ -12,7 +12,7 @@ from ...base.collector import collector_paused
 from ...recording.events import Fault
 from ...recording.plan import ProbePlan
 from .. import torch_internals as internals
-from ..objects.reach import PAUSE
+from ..objects.search import PAUSE
 from ..recorder.observer import Observer
 from ..recorder.recorder import Recorder
 

@@ -12,7 +12,8 @@ from ...recording.events import Event
 from ...recording.memory_events import HostPeak, Workers
 from ...recording.places import here
 from ..meters import host_growth, host_memory, private_bytes
-from ..objects.references import length_of, references
+from ..objects.edges import length_of
+from ..objects.search import contents, nearest_name
 from ..recorder.observer import Observer
 from ..torch_internals import dataset_of, worker_pids
 
@@ -110,12 +111,11 @@ class HostWatch(Observer):
 
 def _containers_in(dataset: object) -> list[tuple[int, str]]:
     """The length and name of each long list or dict."""
-    found, pending = [], [(type(dataset).__name__, dataset)]
-    for name, value in pending:
-        if length_of(value) >= _LONG:
-            found.append((length_of(value), name))
-        elif len(pending) < _MOST_OBJECTS:
-            # One data set often wraps others, as a Subset does.
-            for key, kind, inner in references(value, 16):
-                pending.append((f"{type(value).__name__}.{key}" if kind == "attribute" else name, inner))
+    found = []
+    # One data set often wraps others, as a Subset does.
+    for slot in contents(dataset, _MOST_OBJECTS, lambda value: 0 if length_of(value) >= _LONG else 16):
+        if length_of(slot.value) >= _LONG:
+            named = nearest_name(slot)
+            name = f"{type(named.parent.value).__name__}.{named.key}" if named.parent else named.name
+            found.append((length_of(slot.value), name))
     return found

@@ -9,8 +9,9 @@ import torch
 
 from ...recording.memory_events import CHECKPOINT, GRADIENTS, OPTIMIZER_STATE, OTHER, PARAMETERS
 from ..objects.checkpoints import LoadedFile
+from ..objects.edges import is_tensor
 from ..objects.graph import Graphs
-from ..objects.reach import Slot, holder_of, is_tensor, search
+from ..objects.search import Search, Slot, holder_of
 from ..objects.training import Storages, Training, distinct_storages, parameters_of
 from ..torch_internals import modules_in, parameters_and_buffers
 from .training_config import has_gradient, state_storages
@@ -75,12 +76,12 @@ class _Found:
         # By each container's slot's id. Thousands of tensors share the way to theirs, and the script waits for this.
         self._ways: dict[int, _Way] = {}
         self._holding_of: dict[int, tuple[Slot, _Holding]] = {}
-        for slot in search(is_tensor, known=training.plain_states()):
+        for slot in Search(is_tensor, known=training.plain_states()):
             self._add(slot)
 
     def _add(self, slot: Slot) -> None:
         way = self._way_to(slot.parent)
-        owner = way.module if _table_of(slot) in ("_parameters", "_buffers") else None
+        owner = way.module if slot.table in ("_parameters", "_buffers") else None
         holder = self._loaded_container(way, slot) or owner or holder_of(slot)
         if id(holder) not in self._holding_of:
             self._holding_of[id(holder)] = holder, self.holdings.setdefault(holder.description, _Holding(holder))
@@ -101,7 +102,7 @@ class _Found:
         if id(slot) not in self._ways:
             slots, module, states = self._way_to(slot.parent)
             # One that a module keeps in any other way than as its child, such as in a dict, is no part of it.
-            if issubclass(type(slot.value), torch.nn.Module) and (module is None or _table_of(slot) != "_modules"):
+            if issubclass(type(slot.value), torch.nn.Module) and (module is None or slot.table != "_modules"):
                 module = slot
                 self.modules.setdefault(id(slot.value), slot)
             if issubclass(type(slot.value), torch.optim.Optimizer):
@@ -117,12 +118,6 @@ class _Found:
             return None
         files = [self._loaded[key] for key in distinct_storages([slot.value]) if key in self._loaded]
         return next((step for step in way.slots for file in files if file.gave(step.value)), None)
-
-
-def _table_of(slot: Slot) -> str | None:
-    """The name of the container that it is in."""
-    table = slot.parent.key if slot.parent else None
-    return table if type(table) is str else None
 
 
 def _label(category: str, slot: Slot | None) -> Label:

@@ -10,7 +10,7 @@ from ...checkpoints.live.torch_internals import local_part
 from ...checkpoints.tensors.digests import digest
 from ...recording.memory_events import UnusedGradients, UnusedState
 from ...recording.places import here, rank_of_process
-from ..objects.reach import Slot, search
+from ..objects.search import Search, Slot
 from ..objects.training import distinct_storages, parameters_of
 from ..recorder.observer import Observer
 from ..recorder.phases import BACKWARD
@@ -35,7 +35,7 @@ def _bytes_of(tensors: Iterable[torch.Tensor | None]) -> int:
 
 
 def _slot_of(wanted: object) -> Slot | None:
-    return next(iter(search(lambda value: value is wanted)), None)
+    return next(iter(Search(lambda value: value is wanted)), None)
 
 
 def _is_due(steps: int, last_step: int | None) -> bool:
@@ -100,7 +100,7 @@ class UnusedGradientsObserver(Observer):
         # An optimizer that steps only master copies, or their shards, uses every gradient.
         copies = sum(param.numel() for key, param in taken.items() if key not in own)
         # Others may not have stepped yet.
-        for slot in search(lambda value: issubclass(type(value), torch.optim.Optimizer)):
+        for slot in Search(lambda value: issubclass(type(value), torch.optim.Optimizer)):
             groups = vars(slot.value).get("param_groups", ())
             taken |= {id(param): param for group in groups for param in group["params"]}
         for module in modules:

@@ -13,7 +13,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from ...recording.places import first_users, label
-from .reach import is_tensor
+from .edges import is_tensor
 
 _TRACED_FRAMES = 25
 _NEWEST_OBJECTS = 20_000

@@ -15,11 +15,11 @@ from ..memory.cpu_meter import StorageCounter
 from ..tensors import storages_of
 from ..torch_internals import oldest_node
 from .allocation_sites import AllocationSites, Kind, promotions, start_tracing
+from .edges import is_tensor, length_of
 from .garbage import find_garbage
 from .graph import MAX_NODES, Graphs
 from .lines import allocated_at, stored_at
-from .reach import Slot, holder_of, is_tensor, nearest_name, search
-from .references import length_of
+from .search import Search, Slot, holder_of, nearest_name
 from .training import Storages, Training
 
 # Apart, so that a model's many buffers do not crowd out the variables.
@@ -102,7 +102,7 @@ def find_holdings(
     array = getattr(sys.modules.get("numpy"), "ndarray", None)
     holdings: dict[str, Held] = {}
     last_slots: dict[str, Slot] = {}
-    slots = search(lambda value: is_tensor(value) or type(value) is array, everywhere, in_loops, known)
+    slots = Search(lambda value: is_tensor(value) or type(value) is array, everywhere, in_loops, known)
     for slot in slots:
         if not (is_tensor(slot.value) and _is_trainings_own(slot.value, own)):
             holder = holder_of(slot)

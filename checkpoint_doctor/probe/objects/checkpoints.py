@@ -14,8 +14,8 @@ import torch
 from ...fixes.cure.private_map import is_on_disk
 from ...recording.events import CheckpointHolder, Place
 from ..tensors import storages_in, storages_of
-from .reach import Slot, holder_of, is_tensor, search
-from .references import references
+from .edges import MOST_READ_ITEMS, is_tensor, items_of, length_of
+from .search import MOST_ITEMS, Search, Slot, contents, holder_of, leads_to
 from .training import Storages, distinct_storages
 
 # A data set may call torch.load for every sample.
@@ -68,17 +68,14 @@ class LoadedFile:
 
 def _contents(loaded: object) -> Iterator[object]:
     """Everything in a loaded value, also inside pickled modules and other objects."""
-    seen = {id(loaded)}
-    found = [loaded]
-    for node in found:
-        yield node
-        # A file has only the names of classes and functions. A bound method brings its object with it.
-        if len(found) > _MOST_OBJECTS or isinstance(node, type | types.FunctionType):
-            continue
-        for _, _, value in () if is_tensor(node) else references(node):
-            if id(value) not in seen:
-                seen.add(id(value))
-                found.append(value)
+    return (slot.value for slot in contents(loaded, _MOST_OBJECTS, _items_to_follow))
+
+
+def _items_to_follow(value: object) -> int:
+    # A file has only the names of classes and functions. A bound method brings its object with it.
+    if issubclass(type(value), (torch.Tensor, type, types.FunctionType)):
+        return 0
+    return 1 if length_of(value) > MOST_ITEMS and not leads_to(value, is_tensor) else MOST_READ_ITEMS
 
 
 def _version(tensor: torch.Tensor) -> int:
@@ -86,10 +83,11 @@ def _version(tensor: torch.Tensor) -> int:
 
 
 def _is_state(node: object) -> bool:
-    if not isinstance(node, dict):
-        return isinstance(node, torch.nn.Module | torch.optim.Optimizer)
-    return "param_groups" in node or any(
-        isinstance(key, str) and key.endswith(".weight") and is_tensor(value) for key, value in node.items()
+    if not issubclass(type(node), dict):
+        return issubclass(type(node), torch.nn.Module | torch.optim.Optimizer)
+    return any(
+        type(key) is str and (key == "param_groups" or (key.endswith(".weight") and is_tensor(value)))
+        for key, value in items_of(node, MOST_READ_ITEMS)
     )
 
 
@@ -134,10 +132,10 @@ def _slots_holding(file: LoadedFile, kept: Storages) -> list[tuple[Slot, set[int
             reached[id(value)] = distinct_storages(filter(is_tensor, _contents(value))).keys() & kept.keys()
         return bool(reached.get(id(value)))
 
-    found = [(slot, reached[id(slot.value)]) for slot in search(keeps)]
+    found = [(slot, reached[id(slot.value)]) for slot in Search(keeps)]
     if 2 * len(set().union(*(keys for _, keys in found))) < len(kept):
         reached.clear()
-        found = [(slot, reached[id(slot.value)]) for slot in search(keeps, everywhere=True)]
+        found = [(slot, reached[id(slot.value)]) for slot in Search(keeps, everywhere=True)]
     return found
 
 

@@ -17,9 +17,8 @@ from ...recording.memory_events import Garbage
 from ...recording.places import is_users, label
 from ..tensors import storages_of
 from .allocation_sites import Kind, kind_of, newest_objects
+from .edges import attributes_of, is_tensor, length_of
 from .graph import Graphs
-from .reach import is_tensor
-from .references import length_of, references
 from .training import bytes_on
 
 # A longer container is not looked into, which makes what it holds count as reachable.
@@ -144,7 +143,7 @@ def _describe(item: object, in_cycles: set[int]) -> tuple[str, str]:
     if type(item) is types.FunctionType:
         return item.__name__, f"the inner function {item.__name__}(), whose closure refers back to it"
     name = type(item).__name__
-    links = [key for key, kind, value in references(item) if kind == "attribute" and id(value) in in_cycles]
+    links = [key for key, value in attributes_of(item).items() if id(value) in in_cycles]
     if function := _autograd_function(item):
         kept = f"`ctx.{links[0]}`" if links else "`ctx`"
         return function.__name__, f"{kept} of `{function.__name__}`, which should use ctx.save_for_backward()"

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 from ...recording.places import first_users, frames, is_users, label
 from ..memory.cpu_meter import Allocation
-from .reach import Slot
+from .search import Slot
 
 # Looking a stack's lines up is slow, and the largest allocations settle the matter.
 _MOST_ALLOCATIONS = 50

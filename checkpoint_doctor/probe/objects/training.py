@@ -10,8 +10,7 @@ import torch
 
 from ..tensors import storages_of, tensors_in
 from ..torch_internals import parameters_and_buffers
-from .reach import is_bare_tensor
-from .references import SCALARS
+from .edges import SCALARS, is_bare_tensor
 
 Storages = dict[int, torch.UntypedStorage]
 # What a trainer calls a second model that it keeps as a child. Any other frozen child is part of the model.

@@ -12,9 +12,10 @@ from ...base.text import MIB
 from ...recording.events import Event, Split, Splits, Step
 from ..meters import nvidia_smi_bytes, resident_record
 from ..objects.census import CensusTaker
+from ..objects.edges import is_tensor
 from ..objects.graph import Graphs
 from ..objects.lines import allocated_at
-from ..objects.reach import is_tensor, search
+from ..objects.search import Search
 from ..objects.training import bytes_on
 from ..tensors import storages_of
 from ..torch_internals import has_context
@@ -75,7 +76,7 @@ class Sampling:
         """On the CPU: count the tensors that the script holds, and what their graphs saved."""
         if self.phases.counts_storages:
             self.phases.known()
-            held = [slot.value for slot in search(is_tensor)]
+            held = [slot.value for slot in Search(is_tensor)]
             self.phases.counter.add(held)
             for node in self.graphs.nodes(held, set()):
                 self.phases.counter.add_storages(self.graphs.saved(node))

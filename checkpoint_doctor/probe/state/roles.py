@@ -12,15 +12,9 @@ import torch
 
 from ...checkpoints.tensors.digests import combined
 from ...recording.state_events import DATA, GENERATOR, MODULE, OBJECT, OPTIMIZER, SCALER, SCHEDULER
+from ..objects.edges import attributes_of
 
 _DATA_CLASSES = (torch.utils.data.DataLoader, torch.utils.data.Sampler, torch.utils.data.Dataset)
-
-
-def attributes_of(value: object) -> dict[str, Any]:
-    try:
-        return dict(object.__getattribute__(value, "__dict__"))
-    except (AttributeError, TypeError):
-        return {}
 
 
 def role_of(value: object) -> str:

@@ -18,7 +18,7 @@ import torch
 from ...recording.events import Place
 from ...recording.state_events import OPTIMIZER, OWNER_MARK, SCHEDULER, Holder
 from ..guard import accesses
-from .roles import attributes_of
+from ..objects.edges import attributes_of
 from .values import MOST_LOOSE_BYTES, Describer, is_numpy, is_tensor
 
 _MOST_VALUES, _MOST_KEYS, _MAX_DEPTH = 200_000, 8, 12

@@ -1,9 +1,7 @@
 """Takes an inventory of everything that the script can reach, by the names that its author would type."""
 
 import collections
-import contextlib
 import functools
-import sys
 import traceback
 import types
 from collections.abc import Iterator
@@ -16,12 +14,21 @@ from ...base.text import counted
 from ...recording import state_events as events
 from ...recording.places import frames, is_users
 from ...recording.state_events import Holder, Value
-from ..objects.reach import Slot, roots
-from ..objects.references import is_skipped, references
+from ..objects.edges import (
+    ATTRIBUTE,
+    attributes_of,
+    closure_of,
+    container_base,
+    edges,
+    is_users_class,
+    items_of,
+    length_of,
+)
+from ..objects.search import VARIABLE, Slot, roots
 from ..objects.training import state_entries
 from ..tensors import storages_of
-from .roles import attributes_of, attributes_read_by, generator_state, global_generators, role_of
-from .values import SEQUENCES, Describer, is_tensor, numbering_of
+from .roles import attributes_read_by, generator_state, global_generators, role_of
+from .values import Describer, is_tensor, numbering_of
 
 _MOST_OBJECTS, _MOST_LOOSE_VALUES, _MOST_ALIASES, _MAX_DEPTH = 30_000, 50_000, 6, 8
 # A longer container is data, unless it holds tensors alone, as the shadow of a large model does.
@@ -80,7 +87,7 @@ class StateSnapshot:
 
         def is_own(slot: Slot) -> bool:
             # A library's method may have the name of the user's that it calls, as `training_step` has.
-            is_libraries_self = slot.key == "self" and not _is_users_class(type(slot.value))
+            is_libraries_self = slot.key == "self" and not is_users_class(type(slot.value))
             return slot.function in users_functions and not is_libraries_self
 
         for slot in filter(is_own, slots):
@@ -88,7 +95,7 @@ class StateSnapshot:
         self._follow_objects()
         # A library's frames lead to what the script never named. Their own variables are its business.
         for slot in slots:
-            if not is_own(slot) and not _is_container(slot.value):
+            if not is_own(slot) and not container_base(slot.value):
                 self._meet(slot.value, type(slot.value).__name__.lower() if slot.key == "self" else str(slot.key), 0)
         self._follow_objects()
 
@@ -115,7 +122,7 @@ class StateSnapshot:
             self.complete = False
         elif depth <= _MAX_DEPTH and _is_object(value):
             found = _Found(value, self._new_holder(name, role_of(value), type(value)), depth)
-            found.holder.is_users = found.holder.role in (events.MODULE, events.OPTIMIZER) or _is_users_class(
+            found.holder.is_users = found.holder.role in (events.MODULE, events.OPTIMIZER) or is_users_class(
                 type(value)
             )
             self._found[id(value)] = found
@@ -129,7 +136,8 @@ class StateSnapshot:
             elif found.holder.role not in (events.GENERATOR, events.SCALER):
                 skipped = ("state", "param_groups", "defaults") if found.holder.role == events.OPTIMIZER else ()
                 cls: type = type(found.value)
-                for key, reference in _members(found.value):
+                for reference in _members(found.value):
+                    key = reference.key
                     # What a scheduler only writes down, such as the last metric, cannot change a rate.
                     is_idle = found.holder.role == events.SCHEDULER and key not in attributes_read_by(cls)
                     if key not in skipped and not is_idle:
@@ -154,7 +162,7 @@ class StateSnapshot:
             self.complete = False
             return
         self._loose.append((holder, path, reference))
-        if _is_container(value) and id(value) not in inside and len(inside) < _MAX_DEPTH:
+        if container_base(value) and id(value) not in inside and len(inside) < _MAX_DEPTH:
             for position, (key, item) in enumerate(_items_worth_taking(value)):
                 label = repr(key)[:80] if type(key) in (str, int, bool, float) else f"<key {position}>"
                 self._take(holder, f"{path}[{label}]", Reference(item, value, key), depth, inside | {id(value)})
@@ -271,8 +279,8 @@ class StateSnapshot:
             return
         kind = _KINDS.get(holder.role, "attribute")
         described = self.describer.describe_loose(value, kind)
-        if described is None and _is_container(value):
-            described = Value(kind=kind, digest=counted(len(value), "item"), numbering=numbering_of(value))
+        if described is None and container_base(value):
+            described = Value(kind=kind, digest=counted(length_of(value), "item"), numbering=numbering_of(value))
         if described is not None and holder.values is not None:
             described.incidental = True
             holder.values[path] = described
@@ -283,59 +291,39 @@ def _tables_of(optimizer: torch.optim.Optimizer) -> list[object]:
     return [*optimizer.param_groups, *state_entries(optimizer)]
 
 
-def _is_container(value: object) -> bool:
-    return issubclass(type(value), (dict, *SEQUENCES))
-
-
 def _is_object(value: object) -> bool:
     """Whether it is a holder of its own, and not a value or a plain container."""
     cls = type(value)
     if cls.__module__ == "builtins":
-        return cls in (types.FunctionType, types.MethodType) or (cls is type and _is_users_class(value))
+        return cls in (types.FunctionType, types.MethodType) or (type(value) is type and is_users_class(value))
     is_value = (
         is_tensor(value) or cls is torch.dtype or hasattr(cls, "__array_interface__") or hasattr(cls, "_member_map_")
     )
-    return not is_value and not _is_container(value)
+    return not is_value and not container_base(value)
 
 
-def _is_users_class(cls: Any) -> bool:
-    return is_users(getattr(sys.modules.get(cls.__module__), "__file__", None) or "")
-
-
-def _members(value: Any) -> Iterator[tuple[str, Reference]]:
+def _members(value: Any) -> list[Reference]:
     cls: type = type(value)
-    if cls is types.MethodType:
-        yield "__self__", Reference(value.__self__, value, "__self__")
-    elif cls is types.FunctionType:
-        for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
-            with contextlib.suppress(ValueError):
-                yield name, Reference(cell.cell_contents, cell, name)
-    elif _is_searched(cls):
-        # `references` knows slots and partials, and leaves out numbers.
-        members = {str(key): item for key, kind, item in references(value) if kind == "attribute"}
-        for key in getattr(cls, "__slots__", ()):
-            with contextlib.suppress(AttributeError):
-                members[key] = object.__getattribute__(value, key)
-        for key, item in (members | attributes_of(value)).items():
-            if type(key) is str and not key.startswith("__"):
-                yield key, Reference(item, value, key)
+    if cls is types.FunctionType:
+        return [Reference(item, cell, name) for name, cell, item in closure_of(value)]
+    return [
+        Reference(item, value, key)
+        for key, kind, item in (edges(value, most_items=1, with_scalars=True) if _may_hold_state(cls) else ())
+        if kind == ATTRIBUTE and type(key) is str and (key == "__self__" or not key.startswith("__"))
+    ]
 
 
 @functools.lru_cache(maxsize=4096)
-def _is_searched(cls: type) -> bool:
-    package = str(cls.__module__)
-    if is_skipped(package) or f"{package}.".startswith(_NOT_SEARCHED) or issubclass(cls, types.ModuleType):
-        return False
-    return not any(base.__name__ in _NOT_STATE for base in cls.__mro__)
+def _may_hold_state(cls: type) -> bool:
+    is_plumbing = f"{cls.__module__}.".startswith(_NOT_SEARCHED)
+    return not is_plumbing and not any(base.__name__ in _NOT_STATE for base in cls.__mro__)
 
 
-def _items_worth_taking(container: Any) -> list[tuple[Any, Any]]:
-    if isinstance(container, set | frozenset):
+def _items_worth_taking(container: object) -> list[tuple[Any, Any]]:
+    base = container_base(container)
+    if base in (set, frozenset) or length_of(container) > _LONG_OF_TENSORS:
         return []
-    base: Any = next(base for base in (dict, *SEQUENCES) if isinstance(container, base))
-    if base.__len__(container) > _LONG_OF_TENSORS:
-        return []
-    items = list(dict.items(container) if base is dict else enumerate(base.__iter__(container)))
+    items = items_of(container, _LONG_OF_TENSORS)
     if len(items) > _LONG and not all(is_tensor(item) and item.dim() for _, item in items[:2]):
         return []
     # A list of numbers is described whole.
@@ -369,4 +357,4 @@ def _variables_at(error: BaseException | None) -> Iterator[Slot]:
     for frame in _frames_left_by(error):
         if frame.f_locals is not frame.f_globals:
             for key, value in frame.f_locals.items():
-                yield Slot(value, key, "variable", None, frame.f_code.co_name)
+                yield Slot(value, key, VARIABLE, None, frame.f_code.co_name)

@@ -13,7 +13,7 @@ import torch
 
 from ...recording.places import frames, is_users
 from ...recording.state_events import FAR_VALUE, GENERATOR
-from ..objects.reach import Slot
+from ..objects.search import Slot
 from .distortions import distorted, distorted_count
 from .roles import role_of, set_whole_state, whole_state
 from .snapshot import Reference, StateSnapshot

@@ -5,7 +5,6 @@ import enum
 import itertools
 import sys
 import time
-from collections import deque
 from collections.abc import Iterable
 from typing import Any
 
@@ -16,9 +15,9 @@ from ...base.text import clip, counted
 from ...checkpoints.live.torch_internals import local_part
 from ...checkpoints.tensors.digests import combined, digest
 from ...recording.state_events import Value
+from ..objects.edges import SEQUENCES, container_base, length_of
 from ..tensors import storages_of
 
-SEQUENCES = (list, tuple, deque, set, frozenset)
 _NUMBERS = (bool, int, float)
 _PLAIN = frozenset({*_NUMBERS, str, type(None), torch.dtype})
 _SAMPLE_SIZE = 12
@@ -58,15 +57,6 @@ def _is_clock_reading(number: float) -> bool:
     return not number.is_integer() and any(0 <= clock() - number <= age < number for clock in clocks)
 
 
-def _base_of(sequence: Any) -> Any:
-    """Its methods run none of a subclass's code."""
-    return next(base for base in SEQUENCES if issubclass(type(sequence), base))
-
-
-def _items(sequence: Any) -> list[Any]:
-    return list(itertools.islice(_base_of(sequence).__iter__(sequence), _MOST_ITEMS))
-
-
 def _as_tensor(array: Any) -> torch.Tensor:
     """With no copy where it is contiguous. What torch has no dtype for, such as records, counts as its bytes."""
     flat = sys.modules["numpy"].require(array, requirements="CWE").reshape(-1)
@@ -74,9 +64,9 @@ def _as_tensor(array: Any) -> torch.Tensor:
     return torch.from_numpy(flat if is_number else flat.view("uint8"))
 
 
-def numbering_of(value: object) -> int | None:
+def numbering_of(value: Any) -> int | None:
     """A checksum of the first items of a dict from names to whole numbers."""
-    items = list(itertools.islice(dict.items(value), _NUMBERED_NAMES)) if isinstance(value, dict) else []
+    items = list(itertools.islice(dict.items(value), _NUMBERED_NAMES)) if container_base(value) is dict else []
     if not items or not all(type(name) is str and type(number) is int for name, number in items):
         return None
     return combined(sorted(items))
@@ -112,17 +102,17 @@ class Describer:
         return None
 
     def _flat_sequence(self, sequence: Any, kind: str) -> Value | None:
-        items = _items(sequence)
+        items = list(itertools.islice(container_base(sequence).__iter__(sequence), _MOST_ITEMS))
         if not all(type(item) in _PLAIN or (is_numpy(item) and not item.ndim) for item in items):
             return None
         items = [item.item() if is_numpy(item) else item for item in items]
         texts = [_number_text(item) if type(item) in _NUMBERS else repr(item) for item in items]
-        if isinstance(sequence, set | frozenset):
+        if container_base(sequence) in (set, frozenset):
             texts.sort()
         whole = f"[{', '.join(texts)}]"
         if len(whole) <= 60 and not (self.hides_text and any(type(item) is str for item in items)):
             return Value(kind=kind, digest=whole)
-        length = _base_of(sequence).__len__(sequence)
+        length = length_of(sequence)
         described = Value(kind=kind, digest=f"#{combined(whole, length):x}", text=counted(length, "item"))
         described.is_partial = length > len(items) or None
         return described

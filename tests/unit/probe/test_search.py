@@ -12,7 +12,7 @@ import torch
 
 from checkpoint_doctor.base.collector import collector_paused
 from checkpoint_doctor.probe.memory.cpu_meter import StorageCounter
-from checkpoint_doctor.probe.objects import reach
+from checkpoint_doctor.probe.objects import search
 from checkpoint_doctor.probe.objects.census import CensusTaker, find_holdings
 from checkpoint_doctor.probe.objects.checkpoints import LoadedFile, holders
 from checkpoint_doctor.probe.objects.garbage import find_garbage
@@ -27,7 +27,7 @@ CPU = torch.device("cpu")
 def clock(monkeypatch):
     """It stands still unless the test replaces `thread_time`. Searches start from the test's `variables` alone."""
     stand_in = types.SimpleNamespace(thread_time=lambda: 0.0)
-    monkeypatch.setattr(reach, "time", stand_in)
+    monkeypatch.setattr(search, "time", stand_in)
     return stand_in
 
 
@@ -35,9 +35,9 @@ def clock(monkeypatch):
 def variables(monkeypatch, clock):
     table = {}
     monkeypatch.setattr(
-        reach, "roots", lambda _: [reach.Slot(value, name, "variable") for name, value in table.items()]
+        search, "roots", lambda _: [search.Slot(value, name, "variable") for name, value in table.items()]
     )
-    monkeypatch.setattr(reach, "_iterators", list)
+    monkeypatch.setattr(search, "_iterators", list)
     return table
 
 
@@ -62,7 +62,7 @@ def test_a_container_that_is_written_in_c(variables, hold):
 
 
 def test_an_iterator_that_only_a_loop_holds(clock, monkeypatch):
-    monkeypatch.setattr(reach, "_MOST_LISTED_BLOCKS", sys.maxsize)
+    monkeypatch.setattr(search, "_MOST_LISTED_BLOCKS", sys.maxsize)
     for step, _ in zip(range(4), itertools.cycle(map(torch.ones, [10] * 9)), strict=False):
         if step == 3:
             sizes, _ = held_bytes()
@@ -88,7 +88,7 @@ def test_a_data_set_is_passed_over_and_a_leak_beside_it_is_found(variables):
     variables["data"] = [{"path": "a.jpg", "ids": [number]} for number in range(50_000)]
     variables["trainer"] = types.SimpleNamespace(log=types.SimpleNamespace(kept=[torch.ones(10)]))
     visited = []
-    list(reach.search(lambda value: visited.append(None)))
+    list(search.Search(lambda value: visited.append(None)))
     assert len(visited) < 1_000
     assert held_bytes() == ({"trainer.log.kept": 40}, False)
 
@@ -112,7 +112,7 @@ def test_a_slow_listing_of_the_heap_hides_no_holder(variables, clock, monkeypatc
         clock.thread_time = lambda: 0.3
         return []
 
-    monkeypatch.setattr(reach, "_iterators", slow_listing)
+    monkeypatch.setattr(search, "_iterators", slow_listing)
     variables["settings"] = [[[]] * 100 for _ in range(10)]
     variables["log"] = {"train": {"kept": [torch.ones(1) for _ in range(500)]}}
     assert held_bytes() == ({"log": 2_000}, True)
@@ -121,11 +121,11 @@ def test_a_slow_listing_of_the_heap_hides_no_holder(variables, clock, monkeypatc
 def test_the_searches_of_one_pause_share_their_time(clock):
     now = 0.0
     clock.thread_time = lambda: now
-    with reach.PAUSE:
+    with search.PAUSE:
         for _ in range(5):
-            now = reach.PAUSE.deadline(0.25)
+            now = search.PAUSE.deadline(0.25)
     assert now < 0.6
-    assert reach.PAUSE.deadline(0.25) == now + 0.25
+    assert search.PAUSE.deadline(0.25) == now + 0.25
 
 
 def test_a_search_for_garbage_keeps_no_tensor_alive():
@@ -176,3 +176,21 @@ def test_an_optimizers_state_is_passed_over_only_if_it_leads_nowhere(variables, 
     census, _ = taker.take(1, training.own_storages(), CPU, everywhere=False, in_loops=False)
     assert bool(training.plain_states()) != is_searched
     assert any(holder.bytes >= 400 for holder in census.holders.values()) == is_searched
+
+
+def test_none_of_an_objects_own_code_runs(variables):
+    calls = []
+
+    def spy(name):
+        return lambda *_: calls.append(name)
+
+    overrides = {name: spy(name) for name in ("__getattribute__", "__len__", "__iter__", "__getitem__", "items")}
+    overrides |= {name: property(spy(name)) for name in ("__class__", "__dict__")}
+    proxy, table = type("Proxy", (), overrides)(), type("Table", (dict,), overrides)(kept=torch.ones(10))
+    object.__setattr__(proxy, "table", table)
+    variables["proxy"] = proxy
+    file = LoadedFile(1, Place())
+    file.add(proxy)
+    assert held_bytes() == ({"proxy": 40}, True)
+    assert len(file.storages) == 1
+    assert calls == []

@@ -1,4 +1,4 @@
-"""Finding which of the script's variables lead to tensors.
+"""The one walk over live objects, and the search that finds which of the script's variables lead to tensors.
 
 The search goes forwards from the running frames and the user's modules: gc.get_referrers misses running frames.
 """
@@ -13,13 +13,13 @@ import types
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeGuard
+from typing import Any
 
 import torch
 
 from ...base.collector import collector_paused
 from ...recording.places import frames, is_ours, is_users
-from .references import INSIDE, MOST_ITEMS, SCALARS, is_skipped, items_of, length_of, references
+from .edges import ATTRIBUTE, INSIDE, ITEM, SCALARS, edges, is_bare_tensor, is_skipped, is_tensor, items_of, length_of
 
 # Of this thread's CPU time, with what the caller does with each slot.
 _MOST_SECONDS, _MOST_SECONDS_EVERYWHERE = 0.25, 0.4
@@ -31,12 +31,15 @@ _CROWDS = (256, 4096)
 _MOST_FRUITLESS, _MOST_COUNTED_CHILDREN = 50_000, 100
 # A container this long is followed only if a few of its items, evenly spaced, lead to a tensor.
 _LONG, _TRIED_ITEMS, _TRIED_OBJECTS = 1_000, 64, 2_000
+# Of a longer container a search follows only this many items, evenly spaced.
+MOST_ITEMS = 8_000
 _MAX_DEPTH = 12
 # Iterators that can pile up what passes through them.
 _HOARDERS = frozenset({itertools.cycle, type(itertools.tee(())[0]), types.GeneratorType})
 # Listing this many takes up to 0.2 s, and cannot be cut short. Torch and a trainer's libraries have under 2 million.
 _MOST_LISTED_BLOCKS = 3_000_000
-_UNNAMED = "unnamed"
+# The kinds of slot that a search starts from.
+VARIABLE, _UNNAMED = "variable", "unnamed"
 _TORCH = os.path.join(os.path.dirname(torch.__file__), "")
 _MAIN = ("__main__", "__mp_main__")
 # There are thousands, and looking into each again would take as long as the rest of a search.
@@ -91,12 +94,18 @@ class Slot:
             return self.parent.name
         key = repr(self.key)[:60] if type(self.key) in SCALARS else "..."
         owner = self.parent.name.removesuffix("._modules").removesuffix("._buffers")
-        is_attribute = self.kind == "attribute" or owner != self.parent.name
+        is_attribute = self.kind == ATTRIBUTE or owner != self.parent.name
         return f"{owner}.{self.key}" if is_attribute else f"{owner}[{key}]"
 
     @property
     def is_buffer(self) -> bool:
-        return self.parent is not None and _is_module_table(self.parent.key) and self.parent.key == "_buffers"
+        return self.table == "_buffers"
+
+    @property
+    def table(self) -> str | None:
+        """The name of the container that it is in. Comparing any other key than a str would run its __eq__."""
+        key = self.parent.key if self.parent else None
+        return key if type(key) is str else None
 
     @property
     def description(self) -> str:
@@ -105,20 +114,46 @@ class Slot:
         if self.is_buffer:
             return f"the buffer `{self.name}`"
         if self.parent is not None:
-            return f"the {'attribute' if self.kind == 'attribute' else 'container slot'} `{self.name}`"
+            return f"the {'attribute' if self.kind == ATTRIBUTE else 'container slot'} `{self.name}`"
         if self.kind == _UNNAMED:
             return f"the iterator `{self.name}`"
         return f"the local `{self.name}` of {self.function}()" if self.function else f"the global `{self.name}`"
 
 
-def is_tensor(value: object) -> TypeGuard[torch.Tensor]:
-    # Not isinstance, which asks a proxy for its __class__.
-    return issubclass(type(value), torch.Tensor)
+def walk(queue: deque[Slot], follow: Callable[[Slot], list[Slot]], seen: dict[int, object]) -> Iterator[Slot]:
+    """Every slot, breadth first. `follow` gives the slots inside one, and is asked once for each object.
+
+    `seen` holds the objects too, so that no other can take an id.
+    """
+    while queue:
+        slot = queue.popleft()
+        yield slot
+        if id(slot.value) not in seen:
+            seen[id(slot.value)] = slot.value
+            queue += follow(slot)
 
 
-def is_bare_tensor(value: object) -> TypeGuard[torch.Tensor]:
-    """Most of what a search meets is a tensor with no attributes."""
-    return (type(value) is torch.Tensor or type(value) is torch.nn.Parameter) and not vars(value)
+def contents(value: object, most_slots: int, items_to_follow: Callable[[object], int]) -> Iterator[Slot]:
+    """A value and what it leads to. The walk does not go inside an object of which it is to follow no items."""
+
+    def follow(slot: Slot) -> list[Slot]:
+        nonlocal most_slots
+        most_items = items_to_follow(slot.value) if most_slots > 0 else 0
+        found = edges(slot.value, most_items) if most_items else []
+        most_slots -= len(found)
+        return [Slot(item, key, kind, slot) for key, kind, item in found]
+
+    return walk(deque([Slot(value, type(value).__name__, VARIABLE)]), follow, {})
+
+
+def leads_to(container: object, wanted: Callable[[object], bool]) -> bool:
+    """Judges a long container by a few of its items. One that leads to nothing is data."""
+    sample = [item for _, item in items_of(container, _TRIED_ITEMS)]
+
+    def items_to_follow(value: object) -> int:
+        return _TRIED_ITEMS if value is sample else 0 if value is container else 16
+
+    return any(wanted(slot.value) for slot in contents(sample, _TRIED_OBJECTS, items_to_follow) if slot.parent)
 
 
 def _locals_of(frame: types.FrameType) -> dict[str, object]:
@@ -166,7 +201,7 @@ def roots(everywhere: bool) -> Iterator[Slot]:
                 # Libraries have a hundred thousand functions and classes.
                 is_code = type(value) is types.FunctionType or issubclass(type(value), type)
                 if (users or not (is_code or type(value) in SCALARS)) and not key.startswith("__"):
-                    yield Slot(value, prefix + key, "variable")
+                    yield Slot(value, prefix + key, VARIABLE)
         for frame in functions:
             if is_users(frame.f_code.co_filename) == users:
                 function = frame.f_code.co_name
@@ -174,7 +209,7 @@ def roots(everywhere: bool) -> Iterator[Slot]:
                 passed = () if users else inspect.getargs(frame.f_code)[1:]
                 for key, value in _locals_of(frame).items():
                     if key not in passed:
-                        yield Slot(value, key, "variable", None, function)
+                        yield Slot(value, key, VARIABLE, None, function)
 
 
 def _iterators() -> Iterator[Slot]:
@@ -189,114 +224,100 @@ def _iterators() -> Iterator[Slot]:
 
 
 class Search:
-    """Slots to iterate over. What few containers lead to comes first, so a large data set hides nothing beside it."""
+    """Iterates over every slot whose value is wanted. Of those, it goes inside only tensors.
+
+    Short names come first, and so does what few containers lead to: a large data set hides nothing beside it.
+    With `everywhere` it starts from the libraries' globals too, and with `in_loops` from iterators that have no name.
+    It does not go inside the containers in `known`.
+    """
 
     def __init__(
-        self, wanted: Callable[[object], bool], everywhere: bool, in_loops: bool, known: Sequence[object]
+        self,
+        wanted: Callable[[object], bool],
+        everywhere: bool = False,
+        in_loops: bool = False,
+        known: Sequence[object] = (),
     ) -> None:
         self._wanted, self._everywhere, self._in_loops, self._known = wanted, everywhere, in_loops, known
         # Known after the last slot. False if time ran out, or a long container was only sampled.
         self.is_complete = True
-        self._out_of_time_in: int | None = None
-
-    def __iter__(self) -> Iterator[Slot]:
-        return self._run()
+        self._ran_out_of_time = False
+        self._queues = [deque[Slot]() for _ in range(len(_CROWDS) + 1)]
+        # The queue that is being walked, and the references in a row of it that led to no tensor.
+        self._queue = self._fruitless = 0
+        # Since the clock was last read.
+        self._work = 0
 
     def may_lack_others_like(self, slot: Slot) -> bool:
         """Whether time ran out before every item of the slot's container had been reached."""
-        return self._out_of_time_in is not None and _queue_for(slot.crowd) >= max(1, self._out_of_time_in)
+        return self._ran_out_of_time and _queue_for(slot.crowd) >= max(1, self._queue)
 
-    def _run(self) -> Iterator[Slot]:
+    def __iter__(self) -> Iterator[Slot]:
         deadline = PAUSE.deadline(_MOST_SECONDS_EVERYWHERE if self._everywhere else _MOST_SECONDS)
         # So many new slots would set off a collection, which walks the script's whole heap.
         with collector_paused():
-            first = deque(slot for slot in roots(self._everywhere) if type(slot.value) not in SCALARS)
-            queues = [first, *(deque[Slot]() for _ in _CROWDS)]
+            self._queues[0] += (slot for slot in roots(self._everywhere) if type(slot.value) not in SCALARS)
             # A launcher's frames hold the script's globals, which are roots already.
-            seen: dict[int, object] = {id(table): table for _, table in _modules(users=True)}
-            seen.update((id(container), container) for container in self._known)
-            work = 0
-            for number, queue in enumerate(queues):
+            seen = {id(known): known for known in [*(table for _, table in _modules(users=True)), *self._known]}
+            for number, queue in enumerate(self._queues):
+                self._queue, self._fruitless = number, 0
                 # They wait, so that one that a variable leads to goes by that name. Listing them is slow, too.
                 if number == 1 and self._in_loops:
                     time_left = deadline - time.thread_time()
                     queue.extendleft(reversed(list(_iterators())))
                     deadline = PAUSE.deadline(time_left)
-                fruitless = 0
-                while queue and fruitless < _MOST_FRUITLESS:
-                    slot = queue.popleft()
-                    is_wanted = self._wanted(slot.value)
-                    if is_wanted:
-                        yield slot
-                    fruitless = 0 if is_wanted or not number or is_tensor(slot.value) else fruitless + 1
-                    is_leaf = is_bare_tensor(slot.value) or (is_wanted and not is_tensor(slot.value))
-                    if not is_leaf and id(slot.value) not in seen:
-                        seen[id(slot.value)] = slot.value
-                        children = self._children(slot)
-                        for child in children:
-                            queues[max(number, _queue_for(child.crowd))].append(child)
-                        if number and not any(is_tensor(child.value) for child in children):
-                            fruitless += min(len(children), _MOST_COUNTED_CHILDREN)
-                        work += length_of(slot.value)
-                    work += 1
-                    if work > 200:
-                        work = 0
-                        if time.thread_time() > deadline:
-                            self.is_complete, self._out_of_time_in = False, number
-                            return
-                self.is_complete &= not queue
+                yield from self._walk(queue, seen, deadline)
+                if self._ran_out_of_time:
+                    break
+            for queue in self._queues:
+                queue.clear()
 
-    def _children(self, slot: Slot) -> list[Slot]:
-        if slot.depth >= _MAX_DEPTH:
+    def _walk(self, queue: deque[Slot], seen: dict[int, object], deadline: float) -> Iterator[Slot]:
+        for slot in walk(queue, self._follow, seen):
+            is_wanted = self._wanted(slot.value)
+            if is_wanted:
+                yield slot
+            self._fruitless = 0 if is_wanted or not self._queue or is_tensor(slot.value) else self._fruitless + 1
+            self._work += 1
+            if self._work > 200:
+                self._work, self._ran_out_of_time = 0, time.thread_time() > deadline
+            if self._ran_out_of_time or self._fruitless >= _MOST_FRUITLESS:
+                self.is_complete = False
+                return
+
+    def _follow(self, slot: Slot) -> list[Slot]:
+        """Slots in a crowd are put off to a later queue."""
+        value, depth = slot.value, slot.depth + 1
+        if is_bare_tensor(value) or depth > _MAX_DEPTH or (self._wanted(value) and not is_tensor(value)):
             return []
-        length, is_data = length_of(slot.value), False
-        crowd, stands_for = slot.crowd * max(1, length), slot.stands_for
-        if length >= _LONG:
-            is_data = not self._leads_anywhere(slot.value)
-            self.is_complete &= not is_data and length <= MOST_ITEMS
-            crowd = slot.crowd * _LONG
-            if length > MOST_ITEMS and not is_data:
-                stands_for *= length / max(1, len(items_of(slot.value, MOST_ITEMS)))
-        found = references(slot.value, 1 if is_data else MOST_ITEMS)
-        return [
-            Slot(value, key, kind, slot, "", slot.depth + 1, crowd, stands_for)
-            if kind == "item"
-            else Slot(value, key, kind, slot, "", slot.depth + 1, slot.crowd, slot.stands_for)
-            for key, kind, value in found
-        ]
-
-    def _leads_anywhere(self, container: object) -> bool:
-        values = [value for _, value in items_of(container, _TRIED_ITEMS)]
-        seen = {id(container)}
-        for value in values:
-            if type(value) in SCALARS or id(value) in seen:
-                continue
-            if is_tensor(value) or self._wanted(value):
-                return True
-            seen.add(id(value))
-            if len(values) < _TRIED_OBJECTS:
-                values += [inner for _, _, inner in references(value, 16)]
-        return False
+        length, most_items = length_of(value), MOST_ITEMS
+        crowd, stands_for = slot.crowd * min(max(1, length), _LONG), slot.stands_for
+        self._work += length
+        if length >= _LONG and not leads_to(value, lambda item: is_tensor(item) or self._wanted(item)):
+            self.is_complete, most_items = False, 1
+        elif length > MOST_ITEMS:
+            self.is_complete = False
+            stands_for *= length / max(1, len(items_of(value, MOST_ITEMS)))
+        found = edges(value, most_items)
+        if self._queue and not any(is_tensor(item) for _, _, item in found):
+            self._fruitless += min(len(found), _MOST_COUNTED_CHILDREN)
+        inside: list[Slot] = []
+        for_items = self._queues[_queue_for(crowd)] if _queue_for(crowd) > self._queue else inside
+        for key, kind, item in found:
+            if kind == ITEM:
+                for_items.append(Slot(item, key, kind, slot, "", depth, crowd, stands_for))
+            else:
+                inside.append(Slot(item, key, kind, slot, "", depth, slot.crowd, slot.stands_for))
+        return inside
 
 
 def _queue_for(crowd: int) -> int:
     return (crowd > _CROWDS[0]) + (crowd > _CROWDS[1])
 
 
-def search(
-    wanted: Callable[[object], bool], everywhere: bool = False, in_loops: bool = False, known: Sequence[object] = ()
-) -> Search:
-    """Every slot whose value is wanted, short names first. Of those, the search goes inside only tensors.
-
-    With `everywhere`, it starts from the libraries' globals too, and with `in_loops` from iterators that have no name.
-    It does not go inside the containers in `known`. It is bounded in time: see `Search.is_complete`.
-    """
-    return Search(wanted, everywhere, in_loops, known)
-
-
 def nearest_name(slot: Slot) -> Slot:
     """The innermost variable or attribute on the way to a slot."""
-    while slot.kind == "item" and slot.parent is not None and not _is_module_table(slot.parent.key):
+    while slot.kind == ITEM and slot.parent is not None and slot.table not in ("_buffers", "_modules"):
         slot = slot.parent
     return slot
 
@@ -307,15 +328,10 @@ def holder_of(slot: Slot) -> Slot:
     # Records in a list, such as `history[3].output`, belong to the list.
     outer = slot
     while outer.parent is not None:
-        if outer.kind == "item" and (type(outer.key) is int or outer.key is INSIDE) and _are_records(outer.parent):
+        if outer.kind == ITEM and (type(outer.key) is int or outer.key is INSIDE) and _are_records(outer.parent):
             return holder_of(outer)
         outer = outer.parent
     return slot
-
-
-def _is_module_table(key: object) -> bool:
-    # Comparing any other key would run its __eq__.
-    return type(key) is str and key in ("_buffers", "_modules")
 
 
 def _are_records(container: Slot) -> bool:
