@@ -21,6 +21,13 @@ WIDTH = 4099
 MIB = 2**20
 DOCTOR = [sys.executable, "-m", "checkpoint_doctor"]
 ENVIRONMENT = {**os.environ, "DS_ACCELERATOR": "cpu", "CUDA_VISIBLE_DEVICES": ""}
+# A private mapping that is larger than the machine's memory is refused.
+CHECK_ENDS = """
+import mmap, sys, torch
+torch.serialization.set_default_mmap_options(mmap.MAP_SHARED)
+weight = torch.load(sys.argv[1], mmap=True, weights_only=True)["weight"]
+assert (weight[0], weight[-1]) == (1, 2)
+"""
 
 
 def write_shards(folder: Path, gigabytes: float) -> None:
@@ -137,11 +144,10 @@ def one_huge_tensor(folder: Path, gigabytes: float) -> None:
     for elements in (2, int(gigabytes * 1e9 / 4)):
         write_hole(source, elements)
         print(f"\none tensor of {4 * elements:,} bytes")
-        check = f"import torch; w = torch.load({str(output)!r}, mmap=True)['weight']; assert (w[0], w[-1]) == (1, 2)"
         for name, options in {"convert": [], "convert --dtype bfloat16": ["--dtype", "bfloat16"]}.items():
             runs = {name: measured([*DOCTOR, "convert", source, output, *options])}
             runs["  diff with the source"] = measured([*DOCTOR, "diff", source, output])
-            measured([sys.executable, "-c", check])
+            measured([sys.executable, "-c", CHECK_ENDS, output])
             remove(output)
             for label, (seconds, peak) in runs.items():
                 print(f"  {label:<28}{seconds:6.1f} s{peak / MIB:8,.0f} MiB", flush=True)
