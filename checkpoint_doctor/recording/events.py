@@ -1,4 +1,4 @@
-"""The events of a watched run. Each field is a key of the event's JSON line: see docs/data-formats.md."""
+"""The events of a watched run. Each field is a key of the event's JSON line: see docs/reference/stored-formats.md."""
 
 from dataclasses import dataclass, field
 from typing import ClassVar

@@ -16,7 +16,7 @@ def public_classes(folder, bases=""):
 
 
 def test_every_error_that_a_caller_can_catch_is_exported_and_documented():
-    manual = (ROOT / "docs" / "api.md").read_text()
+    manual = (ROOT / "docs/reference/api.md").read_text()
     for name in public_classes(".", r"\(\w+Error\)") - INTERNAL_ERRORS:
         assert name in checkpoint_doctor.__all__
         assert issubclass(getattr(checkpoint_doctor, name), checkpoint_doctor.CheckpointError)

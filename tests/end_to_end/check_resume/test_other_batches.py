@@ -175,7 +175,8 @@ def test_other_labels_for_the_same_inputs_are_no_state_to_save(python):
 def test_the_manuals_loader_recipe_is_exact_with_dropout(python, tmp_path):
     if Version(version("torchdata")) < Version("0.11"):
         pytest.skip("this torchdata does not restore a shuffle")
-    (recipe,) = re.findall(r"```python\n(from torchdata.*?)```", (ROOT / "docs" / "saving.md").read_text(), re.DOTALL)
+    guide = (ROOT / "docs/guides/save-and-resume.md").read_text()
+    (recipe,) = re.findall(r"```python\n(from torchdata.*?)```", guide, re.DOTALL)
     set_up = """
 import os, torch
 from checkpoint_doctor import latest_checkpoint, safe_resume, save_checkpoint
