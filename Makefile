@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: setup demo test lint
+.PHONY: setup demo test test-gpu lint
 
 setup: $(VENV)/.dev
 
@@ -20,7 +20,12 @@ demo: $(VENV)/.base
 
 test: setup
 	$(BIN)/python -m compileall -q checkpoint_doctor
-	$(BIN)/pytest -q -n 2 --dist worksteal
+	$(BIN)/pytest -q -n 2 --dist worksteal -m "not cuda"
+
+test-gpu: setup
+	$(BIN)/python -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'There is no CUDA GPU here.')"
+	$(BIN)/python -m compileall -q checkpoint_doctor
+	$(BIN)/pytest -q -n auto --maxprocesses 14 --dist worksteal -m cuda
 
 lint: setup
 	$(BIN)/ruff check .

@@ -6,8 +6,8 @@ from support import ROOT
 
 import checkpoint_doctor
 
-# One reader raises it for another, so it never reaches a caller.
-INTERNAL_ERRORS = {"OtherZipError"}
+# One part of the library raises each for another. A caller catches no more than its base.
+INTERNAL_ERRORS = {"OtherZipError", "UnfinishedCopyError"}
 
 
 def public_classes(folder, bases=""):
