@@ -18,7 +18,7 @@ import checkpoint_doctor
 
 WRITE_GPT = """
 import sys, torch
-from checkpoint_doctor.probe.trials.builtin import Gpt
+from checkpoint_doctor.workloads.builtin import Gpt
 model = Gpt(24, 1024, 50257)
 optimizer = torch.optim.AdamW(model.parameters())
 sum(param.sum() for param in model.parameters()).backward()

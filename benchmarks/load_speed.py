@@ -26,8 +26,8 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 
 from checkpoint_doctor import Workload, safe_resume
 from checkpoint_doctor.probe.meters import environment, host_growth
-from checkpoint_doctor.probe.trials.builtin import gpt
-from checkpoint_doctor.probe.trials.workloads import train_step
+from checkpoint_doctor.workloads.build import train_step
+from checkpoint_doctor.workloads.builtin import gpt
 
 
 def in_fork(action: Callable[[], Any]) -> Any:

@@ -28,8 +28,8 @@ MIB = 2**20
 PLAN = ProbePlan(steps=3)
 TRAIN = """
 import sys, torch
-from checkpoint_doctor.probe.trials.builtin import BUILT_IN
-from checkpoint_doctor.probe.trials.workloads import train_step
+from checkpoint_doctor.workloads.builtin import BUILT_IN
+from checkpoint_doctor.workloads.build import train_step
 name, action, path = sys.argv[1:]
 work = BUILT_IN[name](torch.device("cuda"), 4 if name == "gpt" else None, "medium")
 if action == "resume":

@@ -28,8 +28,8 @@ from torch.distributed.checkpoint.state_dict import get_state_dict
 
 from checkpoint_doctor import Checkpointer, Workload, save_checkpoint
 from checkpoint_doctor.probe.meters import environment, host_growth
-from checkpoint_doctor.probe.trials.builtin import gpt
-from checkpoint_doctor.probe.trials.workloads import train_step
+from checkpoint_doctor.workloads.build import train_step
+from checkpoint_doctor.workloads.builtin import gpt
 
 MIB = 2**20
 # A write that failed leaves no file to wait for.

@@ -13,8 +13,8 @@ import sys
 STEPS, STEPS_A_TURN = 200, 4
 TRAIN = """
 import os, sys, time, torch
-from checkpoint_doctor.probe.trials.builtin import gpt
-from checkpoint_doctor.probe.trials.workloads import train_step
+from checkpoint_doctor.workloads.builtin import gpt
+from checkpoint_doctor.workloads.build import train_step
 on_gpu = torch.cuda.is_available()
 if on_gpu:
     # Launching kernels can bound a step, and a virtual machine's cores differ in speed.

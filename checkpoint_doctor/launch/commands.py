@@ -20,6 +20,7 @@ from ..fixes.table import FIXES
 from ..recording.events import Ending, OutOfMemory, Step
 from ..recording.plan import PLAN_VARIABLE, SNAPSHOT, STOPPED, TRAINING, ProbePlan
 from ..recording.snapshots import is_our_snapshot
+from ..recording.workload_jobs import RECORDING_VARIABLE, JobError
 from .children import Start, run_child
 from .guard.trials import Guard
 from .recorded import Run, finish_recording, start_recording
@@ -59,6 +60,12 @@ class Launcher:
     variables: dict[str, str] = field(default_factory=dict)
     # Called many times a second while the command runs.
     while_running: Callable[[], None] | None = None
+    # A run that records nothing for this many seconds is stopped as hung.
+    hung_after: float | None = None
+    # A folder for the end of PYTHONPATH.
+    python_path: str | None = None
+    # Without it, only what the command itself writes is in the recording.
+    with_probe: bool = True
 
     def run(
         self, command: list[str], plan: ProbePlan, recording: str | None = None, snapshot: str | None = None
@@ -81,7 +88,7 @@ class Launcher:
             finally:
                 if recording:
                     shutil.copyfile(written, recording)
-            run.refusals = self.guard.judge(trial.plan, run.log_tail, _unexplained_failure(run))
+            run.refusals = self.guard.judge(trial.plan, run.log_tail, _unexplained_failure(run, self.with_probe))
         else:
             plan.has_time_limit = self.timeout is not None
             ending = self._start(Start(command, with_start_up_hook(command, folder)), plan, log_path)
@@ -91,13 +98,17 @@ class Launcher:
         return run
 
     def _start(self, start: Start, plan: ProbePlan, log_path: str | None) -> Ending:
-        environment = {**start.environment, PLAN_VARIABLE: plan.to_json(), **self.variables}
+        environment = {**start.environment, RECORDING_VARIABLE: plan.recording, **self.variables}
+        if self.with_probe:
+            environment[PLAN_VARIABLE] = plan.to_json()
+        if self.python_path:
+            environment["PYTHONPATH"] += os.pathsep + self.python_path
         for fix in FIXES[plan.fix].parts if plan.fix else ():
             fix.set_environment(environment)
         with open(log_path or os.devnull, "wb") as log:
             return run_child(
                 dataclasses.replace(start, environment=environment),
-                _Stopper(plan, self.timeout, self.while_running),
+                _Stopper(plan, self),
                 stdout={"log": log.fileno(), "stderr": _STDERR, "terminal": None}[self.output],
                 stderr=subprocess.STDOUT if log_path else None,
                 foreground=not log_path,
@@ -105,16 +116,19 @@ class Launcher:
             )
 
 
-def _unexplained_failure(run: Run) -> str | None:
+def _unexplained_failure(run: Run, has_probe: bool) -> str | None:
     """What a refusal by the guard may have caused."""
-    if run.failure == REACHED_STEPS or run.recording.last(OutOfMemory):
+    error = run.recording.last(JobError)
+    if run.failure == REACHED_STEPS or run.recording.last(OutOfMemory) or (error and error.out_of_memory):
         return None
-    return run.failure or (None if run.recording.last(Step) else "it ended without an optimizer step")
+    took_no_step = has_probe and not run.recording.last(Step)
+    return run.failure or ("it ended without an optimizer step" if took_no_step else None)
 
 
 class _Stopper:
-    def __init__(self, plan: ProbePlan, timeout: float | None, while_running: Callable[[], None] | None) -> None:
-        self.plan, self.timeout, self.while_running = plan, timeout, while_running
+    def __init__(self, plan: ProbePlan, launcher: Launcher) -> None:
+        self.plan, self.timeout, self.while_running = plan, launcher.timeout, launcher.while_running
+        self.hung_after, self.recorded_bytes, self.recorded_at = launcher.hung_after, -1, 0.0
         self.started, self.first_stopped = time.monotonic(), 0.0
         self.time_limit: TimeLimit | None = None
 
@@ -131,6 +145,10 @@ class _Stopper:
             waiting = [pid for pid in ranks - stopped if psutil.pid_exists(int(pid))]
             if not waiting or now - self.first_stopped > _STRAGGLER_SECONDS:
                 return REACHED_STEPS
+        if (size := os.path.getsize(self.plan.recording) if self.hung_after else 0) != self.recorded_bytes:
+            self.recorded_bytes, self.recorded_at = size, now
+        if self.hung_after and now - self.recorded_at > self.hung_after:
+            return f"no progress for {self.hung_after:g} s, so it was stopped (--timeout allows more)"
         if self.timeout is None or now - self.started <= self.timeout:
             return None
         if self.plan.has_time_limit:

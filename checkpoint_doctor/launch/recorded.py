@@ -14,7 +14,6 @@ from ..recording.events import Ending, Event, Header
 from ..recording.guard_plan import Refusal
 from ..recording.places import PACKAGE_FOLDER
 from ..recording.reader import Recording, read_recording
-from ..recording.trials import JobError
 from ..recording.writer import RECORDING_VERSION, Writer
 
 PACKAGE_PARENT = os.path.dirname(PACKAGE_FOLDER)
@@ -36,8 +35,6 @@ class Run:
     @property
     def failure(self) -> str | None:
         """Why it did not finish, in one line."""
-        if error := self.recording.last(JobError):
-            return error.message
         if self.ending.status is None:
             return self.ending.stopped_because
         if name := self.ending.signal:

@@ -13,7 +13,7 @@ import torch
 
 from ..fixes.expandable_segments import allocator_settings
 from ..recording.events import Setting
-from ..recording.trials import HostGrowth
+from ..recording.workload_jobs import HostGrowth
 
 
 class HostMemory(NamedTuple):

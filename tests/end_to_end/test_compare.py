@@ -184,7 +184,7 @@ def test_an_interrupt_leaves_no_child_and_no_file(tmp_path, number):
         # A shell starts background jobs with SIGINT ignored, and children inherit that.
         preexec_fn=lambda: signal.signal(number, signal.SIG_DFL),
     )
-    while not list(tmp_path.glob("*/fresh.log")) or not (children := psutil.Process(parent.pid).children()):
+    while not list(tmp_path.glob("*/digests.json")) or not (children := psutil.Process(parent.pid).children()):
         assert parent.poll() is None
         time.sleep(0.05)
     parent.send_signal(number)

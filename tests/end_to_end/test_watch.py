@@ -123,13 +123,14 @@ def test_a_step_that_the_scaler_skips_is_not_counted(tmp_path, device, fused):
 
 def test_the_split_adds_up_and_matches_the_allocator(tmp_path, device):
     body = """
-    from checkpoint_doctor.probe.trials.peaks import Peaks
-    peaks = Peaks(torch.device(device))
-    peaks.cpu_bytes = sum(param.nbytes for param in model.parameters())
-    with peaks.stage("all") as stage:
+    import itertools
+    with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
         for _ in range(3):
             step(4096)
-    print(stage.peak_allocated_bytes)
+    events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
+    changes = [event.nbytes() for event in events if event.name() == "[memory]"]
+    on_cpu = max(itertools.accumulate(changes, initial=sum(param.nbytes for param in model.parameters())))
+    print(on_cpu if device == "cpu" else torch.cuda.max_memory_allocated())
     """
     truth = int(run_alone(script(tmp_path, body), cwd=tmp_path, device=device))
     (rank,) = report_of(script(tmp_path, "[step(4096).item() for _ in range(3)]"), device=device)["ranks"]

@@ -13,11 +13,10 @@ from ...base.text import parse_size
 from ...checkpoints.formats.local_copy import local_copy
 from ...checkpoints.storage.paths import PathLike, as_url, local_path, location, temporary_folder
 from ...launch.guard.trials import Guard
-from ...launch.trials import IN_TRIAL_VARIABLE
-from ...recording.trials import Job
+from ...recording.workload_jobs import Job
 from .command_runs import CommandRuns, confirm_limits
 from .fix_trials import compare_and_fix
-from .workloads import WorkloadComparison
+from .workloads import IN_TRIAL_VARIABLE, WorkloadComparison
 
 BUILT_IN_WORKLOADS = ("gpt", "vae", "mlp")
 LEAST_STEPS = 3

@@ -3,14 +3,13 @@
 import dataclasses
 from dataclasses import dataclass, field
 
-from ...analysis.processes import checkpoint_loads, highest, host_peak, nvidia_smi_peak, step_seconds
+from ...analysis.processes import checkpoint_loads, highest, host_peak, nvidia_smi_peak, reserved_peak, step_seconds
 from ...analysis.run.resume_findings import misplaced_counters
 from ...base.findings import Finding
 from ...base.memory import CUDA_BLOCK_BYTES
 from ...base.results import Trial
-from ...recording.events import Evaluation, Setting, Startup, StateLoad, Step
-from ...recording.reader import Process, Recording
-from ...recording.trials import Stage, Trained
+from ...recording.events import Evaluation, Peaks, Setting, Startup, StateLoad, Step
+from ...recording.reader import Process
 
 
 @dataclass(frozen=True)
@@ -25,29 +24,24 @@ class Measured:
     process: Process = field(default_factory=Process)
 
 
-def measure_job(row: Trial, recording: Recording) -> Measured:
-    """For a workload that a job of ours trained. `row` has its name and status."""
-    process = next(iter(recording.processes), Process())
-    trial = _with_stages(row, process.all(Stage))
-    trained = recording.last(Trained)
-    if trained is None:
-        return Measured(trial, process=process)
-    trial.step_seconds, trial.nvidia_smi_bytes = trained.step_seconds, trained.nvidia_smi_bytes
-    trial.state_matches = trained.state_matches
-    if trained.state_matches is False:
-        trial.caveat = trial.caveat or "the restored state differs from the saved one"
-    return Measured(trial, trained.held_bytes, process=process)
-
-
 def measure_command(row: Trial, process: Process) -> Measured:
-    """For one rank of a user's command. Its peak is the run's highest point, which may be in an evaluation."""
-    loads, steps = checkpoint_loads(process), process.all(Step)
-    load_seconds = sum(load.seconds for load in loads) + sum(use.seconds for use in process.all(StateLoad))
-    stages = [_stage("load", startup, load_seconds) for startup in process.all(Startup)[-1:]]
-    stages += [_stage(f"step {step.step}", step, step.seconds) for step in steps]
-    trial = _with_stages(row, stages)
+    """For one rank. Its peak is the run's highest point, which may be in an evaluation.
+
+    A trial that ran out of memory keeps what it had measured by then, but has no peak.
+    """
+    trial, loads, steps = dataclasses.replace(row), checkpoint_loads(process), process.all(Step)
+    trial.timeline = [(f"step {step.step}", step.peak_allocated_bytes, step.peak_reserved_bytes) for step in steps]
+    if startup := process.last(Startup):
+        trial.timeline.insert(0, ("load", startup.peak_allocated_bytes, startup.peak_reserved_bytes))
+        trial.load_peak_bytes = startup.peak_allocated_bytes
+        trial.load_seconds = sum(load.seconds for load in loads) + sum(use.seconds for use in process.all(StateLoad))
+        trial.allocated_after_load_bytes = startup.allocated_bytes
+        trial.reserved_after_load_bytes = startup.reserved_bytes
     if trial.status == "ok":
-        _add_evaluations(trial, process)
+        trial.peak_allocated_bytes = _allocated_peak(process)
+        trial.peak_reserved_bytes = reserved_peak(process)
+        trial.training_peak_bytes = highest(step.peak_allocated_bytes for step in steps)
+        trial.first_step_seconds = steps[0].seconds if steps else None
         trial.host_peak_bytes = host_peak(process)
         trial.step_seconds = step_seconds(process)
         trial.nvidia_smi_bytes = nvidia_smi_peak(process)
@@ -55,44 +49,10 @@ def measure_command(row: Trial, process: Process) -> Measured:
     return Measured(trial, held, loads[0].location if loads else None, process)
 
 
-def _add_evaluations(trial: Trial, process: Process) -> None:
-    steps, last = process.all(Step), process.all(Evaluation)
-    allocated = [*(step.evaluation_peak_bytes for step in steps), *(event.peak_allocated_bytes for event in last)]
-    reserved = [*(step.evaluation_reserved_bytes for step in steps), *(event.peak_reserved_bytes for event in last)]
-    trial.peak_allocated_bytes = highest([trial.peak_allocated_bytes, *allocated])
-    trial.peak_reserved_bytes = highest([trial.peak_reserved_bytes, *reserved])
-
-
-def _stage(label: str, event: Startup | Step, seconds: float) -> Stage:
-    return Stage(
-        label=label,
-        seconds=seconds,
-        peak_allocated_bytes=event.peak_allocated_bytes,
-        peak_reserved_bytes=event.peak_reserved_bytes,
-        allocated_bytes=event.allocated_bytes,
-        reserved_bytes=event.reserved_bytes,
-    )
-
-
-def _with_stages(row: Trial, stages: list[Stage]) -> Trial:
-    """A trial that ran out of memory keeps what it had measured by then, but has no peak."""
-    trial = dataclasses.replace(row)
-    trial.timeline = [(stage.label, stage.peak_allocated_bytes, stage.peak_reserved_bytes) for stage in stages]
-    if load := next((stage for stage in stages if stage.label == "load"), None):
-        trial.load_peak_bytes, trial.load_seconds = load.peak_allocated_bytes, load.seconds
-        trial.allocated_after_load_bytes, trial.reserved_after_load_bytes = load.allocated_bytes, load.reserved_bytes
-        trial.host_peak_bytes = load.host.peak_bytes
-        trial.host_peak_anonymous_bytes = load.host.peak_anonymous_bytes
-        trial.host_peak_file_bytes = load.host.peak_file_bytes
-        trial.host_kept_anonymous_bytes = load.host.kept_anonymous_bytes
-        trial.host_kept_file_bytes = load.host.kept_file_bytes
-    steps = [stage for stage in stages if stage.label.startswith("step")]
-    if trial.status == "ok" and steps:
-        trial.peak_allocated_bytes = highest(stage.peak_allocated_bytes for stage in stages)
-        trial.peak_reserved_bytes = highest(stage.peak_reserved_bytes for stage in stages)
-        trial.training_peak_bytes = highest(step.peak_allocated_bytes for step in steps)
-        trial.first_step_seconds = steps[0].seconds
-    return trial
+def _allocated_peak(process: Process) -> int | None:
+    spans: list[Peaks] = [*process.all(Startup), *process.all(Step), *process.all(Evaluation)]
+    evaluations = [step.evaluation_peak_bytes for step in process.all(Step)]
+    return highest([*(span.peak_allocated_bytes for span in spans), *evaluations])
 
 
 @dataclass(kw_only=True)

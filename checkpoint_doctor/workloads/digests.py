@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from ...checkpoints.tensors.digests import digest
-from ..tensors import tensors_in
+from ..checkpoints.tensors.digests import digest
+from ..probe.tensors import tensors_in
 
 
 def state_digests(model: dict[str, object] | None, optimizer: dict[str, Any] | None) -> dict[str, object]:

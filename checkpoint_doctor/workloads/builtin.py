@@ -7,8 +7,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from ...base.strategies import Workload
-from ...base.text import GIB
+from ..base.strategies import Workload
+from ..base.text import GIB
 
 
 def size_for(device: torch.device) -> str:

@@ -1,9 +1,13 @@
-"""The jobs of a comparison of strategies, and the events with which their processes answer."""
+"""The jobs that compare-resume gives the script in workloads/, and the events with which that answers."""
 
+import os
 from dataclasses import dataclass, field
 from typing import Literal
 
 from .events import Event, Setting
+
+# The launcher gives the path of the recording here, also where there is no probe.
+RECORDING_VARIABLE = "CKPT_DOCTOR_RECORDING"
 
 
 @dataclass(kw_only=True)
@@ -14,11 +18,18 @@ class Subscripts:
     optimizer: str | None = '["optimizer"]'
 
 
+@dataclass
+class Resume:
+    strategy: str
+    code: str
+    # The file that the code loads.
+    path: str
+
+
 @dataclass(kw_only=True)
 class Job:
-    action: Literal["prepare", "measure", "find-batch-size", "find-memory-limit"] = "prepare"
+    action: Literal["prepare", "measure", "verify", "find-batch-size", "find-memory-limit"] = "prepare"
     scratch: str
-    recording: str = ""
 
     # What trains. A checkpoint takes the workload's place.
     checkpoint: str | None
@@ -32,16 +43,18 @@ class Job:
     # The kinds of file to prepare.
     files: list[str] = field(default_factory=list)
 
-    # How a trial resumes.
-    strategy: str = ""
-    code: str = ""
-    path: str = ""
+    # Only "verify" has more than one.
+    resumes: list[Resume] = field(default_factory=list)
     subscripts: Subscripts = field(default_factory=Subscripts)
-    keeps_optimizer_dict: bool = False
 
     # A search begins at `start`, and expects its answer within `stride` of there.
     start: int = 0
     stride: int = 1
+
+    @property
+    def digests_path(self) -> str:
+        """Of the saved state."""
+        return os.path.join(self.scratch, "digests.json")
 
 
 @dataclass(kw_only=True)
@@ -72,25 +85,24 @@ class HostGrowth:
 
 
 @dataclass(kw_only=True)
-class Stage(Event, name="stage"):
-    """Building, loading or one step."""
+class Resumed(Event, name="resumed"):
+    """What a strategy's lines cost, without the building before them."""
 
-    label: str
-    seconds: float = 0
+    seconds: float
+    host: HostGrowth
+    # On CUDA.
     peak_allocated_bytes: int | None = None
-    peak_reserved_bytes: int | None = None
     allocated_bytes: int | None = None
     reserved_bytes: int | None = None
-    host: HostGrowth = field(default_factory=HostGrowth)
 
 
 @dataclass(kw_only=True)
-class Trained(Event, name="trained"):
-    step_seconds: float
-    nvidia_smi_bytes: int | None
-    # What stayed on the device through training, by finding code.
-    held_bytes: dict[str, int]
+class Verified(Event, name="verified"):
+    strategy: str
     state_matches: bool | None
+    step_seconds: float
+    # How much of the file, beyond the optimizer's state, stayed mapped through training.
+    mapped_bytes: int
 
 
 @dataclass(kw_only=True)

@@ -7,14 +7,29 @@ from collections.abc import Callable
 
 import torch
 
-from ...base.errors import UsageError
-from ...base.strategies import Workload
-from ...checkpoints.formats.reader import read_whole_index
-from ...recording.trials import Job
+from ..base.errors import UsageError
+from ..base.strategies import Workload
+from ..checkpoints.formats.reader import read_whole_index
+from ..recording.workload_jobs import Job
 from .builtin import BUILT_IN
 from .stand_in import stand_in
 
 Build = Callable[[torch.device, int | None], object]
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if name == "cpu":
+        return torch.device("cpu")
+    number = int(name.partition(":")[2] or 0)
+    if number >= torch.cuda.device_count():
+        raise UsageError(
+            f"There is no {name} here: torch {torch.__version__} sees {torch.cuda.device_count()} GPUs. Use "
+            "--device cpu."
+        )
+    torch.cuda.set_device(number)
+    return torch.device("cuda", number)
 
 
 def builder(job: Job) -> Build:
@@ -57,7 +72,7 @@ def build_workload(build: Build, device: torch.device, batch_size: int | None) -
     return workload
 
 
-def train_step(workload: Workload, before_update: Callable[[], None] = lambda: None) -> None:
+def train_step(workload: Workload) -> None:
     """Keeps no tensor."""
 
     def closure() -> torch.Tensor:
@@ -68,10 +83,8 @@ def train_step(workload: Workload, before_update: Callable[[], None] = lambda: N
         return loss.detach()
 
     if isinstance(workload.optimizer, torch.optim.LBFGS):
-        before_update()
         workload.optimizer.step(closure)
     else:
         closure()
-        before_update()
         workload.optimizer.step()
     workload.optimizer.zero_grad()

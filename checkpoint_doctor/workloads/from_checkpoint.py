@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from ...checkpoints.formats.weights_only import refusals
-from ...checkpoints.index import Index, SavedTensor, Section
-from ...checkpoints.resume.loader import Loader
-from ...checkpoints.tree import named_children, storages
-from ...recording.trials import Prepared, Subscripts
+from ..checkpoints.formats.weights_only import refusals
+from ..checkpoints.index import Index, SavedTensor, Section
+from ..checkpoints.resume.loader import Loader
+from ..checkpoints.tree import named_children, storages
+from ..recording.workload_jobs import Prepared, Subscripts
 from .stand_in import main_sections
 
 

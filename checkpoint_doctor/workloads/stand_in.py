@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...base.errors import UsageError
-from ...base.strategies import Workload
-from ...checkpoints.formats.sections.pairing import distinct_weights, moments, pair_state
-from ...checkpoints.index import Index, SavedTensor, Section
-from ...checkpoints.optimizer_kinds import saved_kind
-from ...checkpoints.tensors.transfer import torch_dtype
-from ...checkpoints.tree import storage_bytes, view_identity
+from ..base.errors import UsageError
+from ..base.strategies import Workload
+from ..checkpoints.formats.sections.pairing import distinct_weights, moments, pair_state
+from ..checkpoints.index import Index, SavedTensor, Section
+from ..checkpoints.optimizer_kinds import saved_kind
+from ..checkpoints.tensors.transfer import torch_dtype
+from ..checkpoints.tree import storage_bytes, view_identity
 
 
 def main_sections(index: Index) -> tuple[Section | None, Section | None]:
@@ -71,13 +71,10 @@ def stand_in(index: Index, device: torch.device) -> Workload:
     params = {param: None for group in optimizer.param_groups for param in group["params"]} | dict.fromkeys(
         trained_params
     )
-    return Workload(
-        model,
-        optimizer,
-        lambda: torch.stack(
-            [param.sum().real.float() for param in params if param.numel()] or [torch.zeros((), requires_grad=True)]
-        ).sum(),
-    )
+    model.forward = lambda: torch.stack(
+        [param.sum().real.float() for param in params if param.numel()] or [torch.zeros((), requires_grad=True)]
+    ).sum()
+    return Workload(model, optimizer, model)
 
 
 def _dense_dtype(saved: SavedTensor) -> torch.dtype:

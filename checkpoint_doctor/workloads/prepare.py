@@ -7,35 +7,19 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
-from ...base.errors import UsageError
-from ...checkpoints.formats.reader import read_whole_index
-from ...recording.trials import Job, Prepared
-from ...recording.writer import Writer
-from ..meters import environment
+from ..checkpoints.formats.reader import read_whole_index
+from ..probe.meters import environment
+from ..recording.workload_jobs import Job, Prepared
+from .build import build_workload, builder, choose_device, train_step
 from .builtin import size_for
 from .digests import state_digests
 from .from_checkpoint import from_checkpoint
-from .workloads import build_workload, builder, train_step
+from .trial import Script
 
 _TRAINING_STEPS = 2
 
 
-def choose_device(name: str) -> torch.device:
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    if name == "cpu":
-        return torch.device("cpu")
-    number = int(name.partition(":")[2] or 0)
-    if number >= torch.cuda.device_count():
-        raise UsageError(
-            f"There is no {name} here: torch {torch.__version__} sees {torch.cuda.device_count()} GPUs. Use "
-            "--device cpu."
-        )
-    torch.cuda.set_device(number)
-    return torch.device("cuda", number)
-
-
-def prepare(job: Job, writer: Writer) -> None:
+def prepare(job: Job, script: Script) -> None:
     device = choose_device(job.device)
     job.size = job.size or size_for(device)
     full = os.path.join(job.scratch, "full.pt")
@@ -55,10 +39,10 @@ def prepare(job: Job, writer: Writer) -> None:
             torch.save(content["model"], files[kind])
         else:
             _save_safetensors(content, files[kind])
-    with open(os.path.join(job.scratch, "digests.json"), "w") as file:
+    with open(job.digests_path, "w") as file:
         json.dump(state_digests(content.get("model"), content.get("optimizer")), file)
     prepared.paths, prepared.file_bytes, prepared.environment = files, os.path.getsize(full), environment(device)
-    writer.write(prepared)
+    script.writer.write(prepared)
 
 
 def _save_safetensors(content: dict[str, Any], path: str) -> None:

@@ -1,1 +1,0 @@
-"""The measured side of compare-resume for a workload or a checkpoint."""
