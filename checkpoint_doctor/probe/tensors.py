@@ -1,12 +1,14 @@
 """Counting live tensors. Bytes are counted by storage, so an alias counts once."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 
 from ..checkpoints.tree import walk
 from .torch_internals import dense_parts
 
+# By id. Two tensors are the same memory if they have the same storage.
+Storages = dict[int, torch.UntypedStorage]
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
@@ -28,5 +30,21 @@ def tensors_in(value: object) -> Iterator[torch.Tensor]:
     return (node for _, node in walk(value) if isinstance(node, torch.Tensor))
 
 
-def storages_in(value: object) -> dict[int, torch.UntypedStorage]:
-    return {id(storage): storage for tensor in tensors_in(value) for storage in storages_of(tensor)}
+def distinct_storages(tensors: Iterable[torch.Tensor | None]) -> Storages:
+    return {id(storage): storage for tensor in tensors if tensor is not None for storage in storages_of(tensor)}
+
+
+def storages_in(value: object) -> Storages:
+    return distinct_storages(tensors_in(value))
+
+
+def size_of(storages: Storages) -> int:
+    return sum(storage.nbytes() for storage in storages.values())
+
+
+def bytes_of(tensors: Iterable[torch.Tensor | None]) -> int:
+    return size_of(distinct_storages(tensors))
+
+
+def bytes_on(storages: Iterable[torch.UntypedStorage], device: torch.device | None) -> int:
+    return sum(storage.nbytes() for storage in storages if storage.device == device)

@@ -12,7 +12,7 @@ STARTUP, EVALUATION, TRAINING = "startup", "evaluation", "training"
 FIRST_STEP = "first-step"
 
 PARAMETERS, GRADIENTS, OPTIMIZER_STATE = "parameters", "gradients", "optimizer_state"
-CHECKPOINT, OTHER = "retained_checkpoint", "other_tensors"
+CHECKPOINT, OTHER, OTHER_MODELS = "retained_checkpoint", "other_tensors", "other_models"
 ACTIVATIONS, TEMPORARIES = "activations", "temporaries"
 # The marks in a trace. Each phase has one too, under its own name.
 LOAD_BEGAN, LOAD_ENDED, STEPPED = "load", "load ended", "stepped"

@@ -19,7 +19,7 @@ from ...recording.memory_events import (
     library_line,
 )
 from ...recording.places import Origin
-from .inventory import Inventory, Label
+from ..objects.storages import Label, StorageTable
 
 _MOST_ENTRIES = 400
 
@@ -67,13 +67,13 @@ def entries_of(blocks: Iterable[Block]) -> list[Entry]:
 
 
 def ledger_between_steps(
-    inventory: Inventory, device: torch.device, span: str, step: int, allocated_bytes: int | None
+    table: StorageTable, device: torch.device, span: str, step: int, allocated_bytes: int | None
 ) -> Ledger:
     """For where there is no history of allocations. `allocated_bytes` is what the device's meter shows now."""
     size = in_cuda_blocks if device.type == "cuda" else int
     blocks = [
-        Block(size(storage.nbytes()), inventory.labels[key], Origin())
-        for key, storage in inventory.storages.items()
+        Block(size(storage.nbytes()), label, Origin())
+        for storage, label in table.labelled()
         if storage.device == device
     ]
     unowned = 0 if allocated_bytes is None else allocated_bytes - sum(block.nbytes for block in blocks)

@@ -7,9 +7,9 @@ import torch
 
 from ...recording.memory_events import STARTUP
 from ...recording.places import Origin, origin_of
+from ..objects.storages import Label, StorageTable
 from .blocks import Block, passing_label, span_of
 from .cpu_meter import Allocation, StorageCounter
-from .inventory import Inventory, Label
 
 
 class CpuHistory:
@@ -31,10 +31,10 @@ class CpuHistory:
             self._peaks[self._span] = self._point.nbytes, self._point.allocations()
         self._point.reset()
 
-    def label(self, inventory: Inventory) -> None:
-        for key, storage in inventory.storages.items():
+    def label(self, table: StorageTable) -> None:
+        for storage, label in table.labelled():
             if allocation := self._counter.allocation_of(storage):
-                self._labels[allocation] = inventory.labels[key]
+                self._labels[allocation] = label
 
     def end(self) -> None:
         """The counter goes on telling the point of each release, so it is made one that nothing can reach."""

@@ -9,9 +9,9 @@ import torch
 from ...base.memory import in_cuda_blocks
 from ...recording.memory_events import STARTUP
 from ...recording.places import Line, Origin, origin_of, running_lines
+from ..objects.storages import Label, StorageTable
 from .allocator_history import Snapshots
 from .blocks import Block, passing_label, span_of
-from .inventory import Inventory, Label
 
 # A long evaluation, or many passes a step, enter phases without end.
 _MOST_MARKS = 20_000
@@ -58,11 +58,11 @@ class CudaHistory:
             for number in range(torch.cuda.device_count()):
                 self._add(number, Mark(_position(number), phase, outer_lines=lines, is_first_step=is_first_step))
 
-    def label(self, inventory: Inventory) -> None:
+    def label(self, table: StorageTable) -> None:
         by_device: dict[int, dict[int, Label]] = {}
-        for key, storage in inventory.storages.items():
+        for storage, label in table.labelled():
             if storage.device.type == "cuda":
-                by_device.setdefault(storage.device.index, {})[storage.data_ptr()] = inventory.labels[key]
+                by_device.setdefault(storage.device.index, {})[storage.data_ptr()] = label
         for number, labels in by_device.items():
             self._add(number, Mark(_position(number), labels=labels))
 

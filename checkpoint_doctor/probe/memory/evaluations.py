@@ -6,11 +6,12 @@ from ...base.text import MIB
 from ...recording.events import Event
 from ...recording.memory_events import EvaluationBatches
 from ...recording.places import here
-from ..objects.census import Held, find_holdings
 from ..objects.graph import Graphs
-from ..objects.lines import allocated_at, stored_at
+from ..objects.storages import Held, known_storages
 from ..recorder.phases import EVALUATION, Phases
 from ..recorder.settings import first_shape
+from .allocation_sites import allocated_at, stored_at
+from .census import find_holdings
 
 _MOST_SEARCHES = 12
 
@@ -55,7 +56,7 @@ class Evaluations:
 
     def _search(self, event: EvaluationBatches) -> None:
         self._searches += 1
-        held = find_holdings(self.graphs, self.phases.training.own_storages()).held
+        held = find_holdings(self.graphs, known_storages(self.phases.training)).held
         sizes = {name: item.row(self.phases.device).bytes for name, item in held.items() if not item.is_partial}
         rises = {name: nbytes - self._sizes.get(name, 0) for name, nbytes in sizes.items()}
         name = max(rises, key=rises.__getitem__, default=None)

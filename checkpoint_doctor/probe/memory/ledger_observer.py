@@ -12,14 +12,15 @@ from ...recording.memory_events import (
     TRAINING,
     Ledger,
 )
-from ..objects.training import parameters_of
+from ..objects.models import gradients_of, parameters_of, state_storages
+from ..objects.storages import Label, StorageTable
 from ..recorder.observer import Observer
 from ..recorder.recorder import Recorder
+from ..tensors import Storages
 from .blocks import Block, entries_of, ledger_between_steps, span_of
 from .cpu_history import CpuHistory
 from .cuda_history import CudaHistory
-from .inventory import Inventory, Label, gradients_of, take_inventory
-from .training_config import state_storages
+from .ledger_labels import ledger_table
 
 _FIRST_STEPS = 3
 # A run that is stopped by then has a history to its end.
@@ -60,15 +61,11 @@ class LedgerObserver(Observer):
         """No variable holds it yet, and it may be gone before the next search."""
         for file in self._recorder.loads.files.all[number - 1 : number] if self._histories else ():
             if file.is_checkpoint:
-                inventory = Inventory([file])
-                inventory.claim(file.alive(set()), Label(CHECKPOINT))
-                self._label(inventory)
+                self._label_as(CHECKPOINT, file.alive())
 
     def _optimizer_loading(self, optimizer: torch.optim.Optimizer) -> None:
         if self._histories:
-            inventory = Inventory()
-            inventory.claim(state_storages(optimizer), Label(OPTIMIZER_STATE))
-            self._label(inventory)
+            self._label_as(OPTIMIZER_STATE, state_storages(optimizer))
 
     def state_loaded(self, target: torch.nn.Module | torch.optim.Optimizer, state: object) -> None:
         # Half are left for the end of start-up and for evaluations.
@@ -77,9 +74,7 @@ class LedgerObserver(Observer):
 
     def before_step(self, optimizer: torch.optim.Optimizer) -> None:
         if self._histories:
-            inventory = Inventory()
-            inventory.claim(gradients_of(parameters_of(optimizer)), Label(GRADIENTS))
-            self._label(inventory)
+            self._label_as(GRADIENTS, gradients_of(parameters_of(optimizer)))
 
     def stepped(self, steps: int) -> None:
         if steps == 1:
@@ -89,7 +84,7 @@ class LedgerObserver(Observer):
         elif steps >= self._last_step:
             self._close()
         elif steps < _FIRST_STEPS or steps == self._last_step - 1:
-            self._label(self._inventory())
+            self._label(self._table())
 
     def ran_out_of_memory(self) -> None:
         if not self._has_run_out:
@@ -119,15 +114,20 @@ class LedgerObserver(Observer):
     def _search_if_allowed(self) -> None:
         if self._histories and self._other_searches < _MOST_OTHER_SEARCHES:
             self._other_searches += 1
-            self._label(self._inventory())
+            self._label(self._table())
 
-    def _inventory(self) -> Inventory:
+    def _table(self) -> StorageTable:
         recorder = self._recorder
-        return take_inventory(recorder.training, recorder.loads.files.all, recorder.graphs)
+        return ledger_table(recorder.training, recorder.loads.files.all, recorder.graphs)
 
-    def _label(self, inventory: Inventory) -> None:
+    def _label_as(self, category: str, storages: Storages) -> None:
+        table = StorageTable(self._recorder.loads.files.all if category == CHECKPOINT else ())
+        table.claim(storages, Label(category))
+        self._label(table)
+
+    def _label(self, table: StorageTable) -> None:
         for history in self._histories.values():
-            history.label(inventory)
+            history.label(table)
 
     def _device(self) -> torch.device:
         if self._recorder.phases.device is not None:
@@ -136,11 +136,11 @@ class LedgerObserver(Observer):
 
     def _write(self, span: str) -> None:
         """The ledgers of the peaks, or without a history one for `span` of what is alive now."""
-        inventory, allocated = self._inventory(), self._recorder.phases.last.allocated
-        self._label(inventory)
+        table, allocated = self._table(), self._recorder.phases.last.allocated
+        self._label(table)
         self._allocated_at_ledger = allocated or 0
         if not self._write_peaks():
-            self._recorder.write(ledger_between_steps(inventory, self._device(), span, self._recorder.steps, allocated))
+            self._recorder.write(ledger_between_steps(table, self._device(), span, self._recorder.steps, allocated))
 
     def _write_peaks(self) -> bool:
         device = self._device()

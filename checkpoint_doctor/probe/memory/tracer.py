@@ -4,7 +4,7 @@ import torch
 
 from ...recording.memory_events import LOAD_BEGAN, LOAD_ENDED, STEPPED
 from ...recording.places import here
-from ..objects.training import state_entries
+from ..objects.models import state_entries
 from ..recorder.observer import Observer
 from ..recorder.phases import EVALUATION
 from ..recorder.recorder import Recorder

@@ -4,7 +4,7 @@ import functools
 import inspect
 import weakref
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
 import torch
@@ -14,11 +14,21 @@ from ...checkpoints.keys import unwrapped
 from ...recording.events import Setting
 from ...recording.memory_events import ModelMakeup, OptimizerLoad, OptimizerMakeup, TrainingConfig
 from ...recording.places import here
-from ..objects.training import Storages, distinct_storages, parameters_of
+from ..objects.models import (
+    has_gradient,
+    named_parameters,
+    parameters_in,
+    parameters_of,
+    settings_of,
+    state_items,
+    state_storages,
+    stepped_by,
+    wholes_of,
+)
 from ..recorder.observer import Observer
 from ..recorder.recorder import Recorder
-from ..tensors import storages_of, tensors_in
-from ..torch_internals import modules_in, parameters_and_buffers
+from ..tensors import bytes_of, storages_of, tensors_in
+from ..torch_internals import modules_in
 
 _SHOWN_GROUPS, _SHOWN_NAMES, _SHOWN_TIES = 16, 200, 50
 _USUAL_SETTINGS = frozenset({"lr", "initial_lr", "weight_decay", "momentum", "betas", "eps"})
@@ -50,8 +60,8 @@ def group_settings(optimizer: torch.optim.Optimizer) -> Groups:
     return [
         {
             str(key): _as_setting(value)
-            for key, value in group.items()
-            if key != "params" and (key in chosen or isinstance(value, bool))
+            for key, value in settings_of(group).items()
+            if key in chosen or isinstance(value, bool)
         }
         for group in optimizer.param_groups[:_SHOWN_GROUPS]
     ]
@@ -64,21 +74,6 @@ def _as_setting(value: object) -> Setting:
     if isinstance(value, tuple | list) and all(isinstance(item, int | float) for item in value):
         return list(value)
     return f"a {type(value).__name__}"
-
-
-def state_items(optimizer: torch.optim.Optimizer) -> list[tuple[object, object]]:
-    """By the base class's view, which does not place pending state."""
-    return list(dict.items(optimizer.state)) if isinstance(optimizer.state, dict) else []
-
-
-def state_storages(optimizer: torch.optim.Optimizer) -> Storages:
-    # Taken apart here, since walking them would be several times slower.
-    parts = [entry.values() if type(entry) is dict else [entry] for _, entry in state_items(optimizer)]
-    return distinct_storages(tensor for values in parts for value in values for tensor in tensors_in(value))
-
-
-def _bytes_of(tensors: Iterable[torch.Tensor]) -> int:
-    return sum(storage.nbytes() for storage in distinct_storages(tensors).values())
 
 
 @dataclass
@@ -98,15 +93,11 @@ class OptimizerNotes:
         self.updated.update(id(param) for param in parameters_of(optimizer) if has_gradient(param))
 
 
-def has_gradient(param: torch.Tensor) -> bool:
-    return param.is_leaf and param.grad is not None
-
-
-def optimizer_makeup(
-    optimizer: torch.optim.Optimizer, notes: OptimizerNotes | None, in_use: set[int]
+def optimizer_config(
+    optimizer: torch.optim.Optimizer, notes: OptimizerNotes | None, in_use: Collection[int]
 ) -> OptimizerMakeup:
     """`notes` is None before its first update. `in_use` has the ids of the parameters of the modules that ran."""
-    makeup = OptimizerMakeup(
+    config = OptimizerMakeup(
         identity=id(optimizer),
         kind=type(optimizer).__name__,
         elements=sum(param.numel() for param in parameters_of(optimizer)),
@@ -114,31 +105,31 @@ def optimizer_makeup(
         groups=notes.groups if notes else group_settings(optimizer),
         varying=sorted(notes.varying) if notes else [],
     )
-    own = {id(param): param for param in parameters_of(optimizer)}
+    own = stepped_by([optimizer])
     for owner, entry in state_items(optimizer):
         if id(owner) in own and isinstance(entry, dict):
-            _add_state(makeup, entry)
+            _add_state(config, entry)
             if notes and id(owner) not in notes.updated:
-                makeup.idle_bytes += _bytes_of(tensors_in(entry))
+                config.idle_bytes += bytes_of(tensors_in(entry))
         # State under a name is the optimizer's own affair. torch leaves a number where it found no parameter.
-        elif isinstance(owner, int | torch.Tensor) and (nbytes := _bytes_of(tensors_in(entry))):
-            makeup.orphan_entries += 1
-            makeup.orphan_bytes += nbytes
+        elif isinstance(owner, int | torch.Tensor) and (nbytes := bytes_of(tensors_in(entry))):
+            config.orphan_entries += 1
+            config.orphan_bytes += nbytes
     if in_use and notes:
         unused = [param for key, param in own.items() if key not in in_use and key not in notes.updated]
-        makeup.detached_bytes = _bytes_of(param for param in unused if param.requires_grad)
-    return makeup
+        config.detached_bytes = bytes_of(param for param in unused if param.requires_grad)
+    return config
 
 
-def _add_state(makeup: OptimizerMakeup, entry: dict[object, object]) -> None:
+def _add_state(config: OptimizerMakeup, entry: dict[object, object]) -> None:
     for key, value in entry.items():
         # Counters are left out: where they are has a finding of its own.
         for tensor in (tensor for tensor in tensors_in(value) if tensor.dim()):
             for storage in storages_of(tensor):
                 place = _MAPPED if getattr(storage, "filename", None) else str(storage.device)
                 nbytes = min(storage.nbytes(), tensor.numel() * tensor.element_size())
-                _count(makeup.state_places.setdefault(str(key), {}), place, nbytes)
-                _count(makeup.state_dtypes.setdefault(str(key), {}), dtype_text(tensor.dtype), nbytes)
+                _count(config.state_places.setdefault(str(key), {}), place, nbytes)
+                _count(config.state_dtypes.setdefault(str(key), {}), dtype_text(tensor.dtype), nbytes)
 
 
 def _count(sizes: dict[str, int], name: str, nbytes: int) -> None:
@@ -147,17 +138,16 @@ def _count(sizes: dict[str, int], name: str, nbytes: int) -> None:
 
 def _named_parameters(modules: list[torch.nn.Module]) -> Iterator[tuple[str, torch.Tensor]]:
     """A tied parameter comes under each of its names. A module that is inside another comes only as part of that."""
-    inner = {id(part) for module in modules for part in modules_in([module])[1:]}
-    outermost = [module for module in modules if id(module) not in inner]
+    wholes = wholes_of(modules)
+    outermost = [module for module in modules if wholes[id(module)] is module]
     for module in outermost:
         prefix = f"{type(module).__name__}." if len(outermost) > 1 else ""
-        # The base class's method: wrappers override it, and some gather their shards in it.
-        for name, param in torch.nn.Module.named_parameters(module, remove_duplicate=False):
+        for path, param in named_parameters(module):
             if not torch.nn.parameter.is_lazy(param):
-                yield prefix + unwrapped(name), param
+                yield prefix + unwrapped(".".join(path)), param
 
 
-def model_makeup(modules: list[torch.nn.Module], stepped: set[int], with_gradients: set[int]) -> ModelMakeup:
+def model_config(modules: list[torch.nn.Module], stepped: set[int], with_gradients: set[int]) -> ModelMakeup:
     """The two sets have ids: of the parameters that an optimizer has, and of those that have had a gradient."""
     names: dict[int, list[str]] = {}
     parameters: dict[int, torch.Tensor] = {}
@@ -182,7 +172,7 @@ def model_makeup(modules: list[torch.nn.Module], stepped: set[int], with_gradien
         frozen=[names[key][0] for key, param in parameters.items() if not param.requires_grad][:_SHOWN_NAMES],
         ties=[sorted(tied) for tied in names.values() if len(tied) > 1][:_SHOWN_TIES],
         switches=dict(switches),
-        unstepped_bytes=_bytes_of(parameters[key] for key in (with_gradients - stepped) & parameters.keys()),
+        unstepped_bytes=bytes_of(parameters[key] for key in (with_gradients - stepped) & parameters.keys()),
     )
 
 
@@ -240,7 +230,7 @@ class TrainingConfigObserver(Observer):
             return
         is_first_update = id(optimizer) not in self._notes
         self._notes.setdefault(id(optimizer), OptimizerNotes()).note_update(optimizer)
-        self._with_gradients.update(id(param) for param in self._parameters() if has_gradient(param))
+        self._with_gradients.update(key for key, param in parameters_in(self._modules()).items() if has_gradient(param))
         if is_first_update:
             self._write()
 
@@ -260,17 +250,14 @@ class TrainingConfigObserver(Observer):
     def _modules(self) -> list[torch.nn.Module]:
         return list({**self._ran, **self._running}.values())
 
-    def _parameters(self) -> list[torch.Tensor]:
-        return parameters_and_buffers(self._modules())[0]
-
     def _write(self) -> None:
         known = dict(self._recorder.training.optimizers)
         optimizers = [known[key] for key in dict.fromkeys([*self._notes, *known]) if key in known]
-        modules, in_use = self._modules(), set(map(id, self._parameters()))
-        stepped = {id(param) for optimizer in optimizers for param in parameters_of(optimizer)}
-        makeup = TrainingConfig(
+        modules = self._modules()
+        in_use, stepped = parameters_in(modules), set(stepped_by(optimizers))
+        config = TrainingConfig(
             step=self._recorder.steps,
-            model=model_makeup(modules, stepped, self._with_gradients) if modules else None,
-            optimizers=[optimizer_makeup(item, self._notes.get(id(item)), in_use) for item in optimizers],
+            model=model_config(modules, stepped, self._with_gradients) if modules else None,
+            optimizers=[optimizer_config(item, self._notes.get(id(item)), in_use) for item in optimizers],
         )
-        self._recorder.write(makeup)
+        self._recorder.write(config)

@@ -1,7 +1,6 @@
 """Finds what training keeps and does not use: gradients that update nothing, and loaded state that no step reads."""
 
 import weakref
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
@@ -10,13 +9,12 @@ from ...checkpoints.live.torch_internals import local_part
 from ...checkpoints.tensors.digests import digest
 from ...recording.memory_events import UnusedGradients, UnusedState
 from ...recording.places import here, rank_of_process
+from ..objects.models import has_gradient, named_parameters, parameters_in, parameters_of, state_items, stepped_by
 from ..objects.search import Search, Slot
-from ..objects.training import distinct_storages, parameters_of
 from ..recorder.observer import Observer
 from ..recorder.phases import BACKWARD
 from ..recorder.recorder import Recorder
-from ..torch_internals import parameters_and_buffers
-from .training_config import has_gradient, state_items
+from ..tensors import bytes_of, distinct_storages
 
 _FOLLOWED_STEPS = 3
 _MOST_LOADS = 16
@@ -28,10 +26,6 @@ def _sample(tensors: list[torch.Tensor]) -> list[int]:
     spaced = [local_part(tensor.detach()) for tensor in tensors[:: len(tensors) // _SAMPLED_TENSORS + 1]]
     flat = [tensor.view(-1) for tensor in spaced if tensor.layout is torch.strided and tensor.is_contiguous()]
     return [digest(values[:: len(values) // _SAMPLED_ELEMENTS + 1]) for values in flat if not values.is_meta]
-
-
-def _bytes_of(tensors: Iterable[torch.Tensor | None]) -> int:
-    return sum(storage.nbytes() for storage in distinct_storages(tensors).values())
 
 
 def _slot_of(wanted: object) -> Slot | None:
@@ -87,14 +81,9 @@ class UnusedGradientsObserver(Observer):
                 gradients = [param.grad for param in suspect.alive() if param.grad is not None]
                 suspect.was_cleared |= not any(_sample(gradients))
 
-    def _stepped_parameters(self) -> dict[int, torch.Tensor]:
-        return {
-            id(param): param for item in self._recorder.training.optimizers.values() for param in parameters_of(item)
-        }
-
     def _find_suspects(self, modules: list[torch.nn.Module]) -> None:
-        taken = self._stepped_parameters()
-        own = {id(param): param for param in parameters_and_buffers(self._recorder.training.modules.values())[0]}
+        taken = stepped_by(self._recorder.training.optimizers.values())
+        own = parameters_in(self._recorder.training.modules.values())
         if not any(has_gradient(param) for key, param in own.items() if key not in taken):
             return
         # An optimizer that steps only master copies, or their shards, uses every gradient.
@@ -104,8 +93,8 @@ class UnusedGradientsObserver(Observer):
             groups = vars(slot.value).get("param_groups", ())
             taken |= {id(param): param for group in groups for param in group["params"]}
         for module in modules:
-            parameters = parameters_and_buffers([module])[0]
-            found = [param for param in parameters if has_gradient(param) and id(param) not in taken]
+            parameters = parameters_in([module])
+            found = [param for key, param in parameters.items() if has_gradient(param) and key not in taken]
             if found and 2 * copies * rank_of_process().world_size < sum(param.numel() for param in found):
                 taken |= {id(param): param for param in found}
                 references = [weakref.ref(param) for param in found]
@@ -113,11 +102,11 @@ class UnusedGradientsObserver(Observer):
 
     def _event(self, module: torch.nn.Module, found: list[torch.Tensor]) -> UnusedGradients:
         ids = set(map(id, found))
-        names = [name for name, param in torch.nn.Module.named_parameters(module) if id(param) in ids]
+        names = [name for name, param in named_parameters(module) if id(param) in ids]
         slot = _slot_of(module)
         path = [slot.name if slot else type(module).__name__]
         # Down to the innermost module that has them all.
-        for parts in zip(*(name.split(".")[:-1] for name in names), strict=False):
+        for parts in zip(*(name[:-1] for name in names), strict=False):
             if len(set(parts)) > 1:
                 break
             path.append(parts[0])
@@ -125,14 +114,14 @@ class UnusedGradientsObserver(Observer):
             step=self._recorder.steps,
             holder=".".join(path),
             location=self._lines[id(module)],
-            bytes=_bytes_of(param.grad for param in found),
+            bytes=bytes_of(param.grad for param in found),
             parameters=len(found),
-            first=f"{path[0]}.{names[0]}" if names else path[0],
+            first=".".join([path[0], *names[0]]),
         )
 
     def stepped(self, steps: int) -> None:
         if self._suspects and _is_due(steps, self._recorder.plan.steps):
-            stepped = set(self._stepped_parameters())
+            stepped = set(stepped_by(self._recorder.training.optimizers.values()))
             for suspect in self._suspects:
                 suspect.check(steps, stepped)
                 # The next backward pass has yet to show whether that change cleared the gradients.
@@ -207,7 +196,7 @@ class UnusedStateObserver(Observer):
             built = [state.get(id(param()), {}).get(key) for param, key, _ in loaded.entries]
             storages = distinct_storages(built)
             if storages and not storages.keys() & kept.keys():
-                return other, _bytes_of(built)
+                return other, bytes_of(built)
         return None
 
     def _report(self, loaded: _Loaded) -> None:
@@ -218,7 +207,7 @@ class UnusedStateObserver(Observer):
         event = UnusedState(
             location=loaded.location,
             holder=f"{slot.name}.state" if slot else None,
-            kept_bytes=_bytes_of(loaded.tensors()),
+            kept_bytes=bytes_of(loaded.tensors()),
             built_by=type(other).__name__,
             built_bytes=nbytes,
         )

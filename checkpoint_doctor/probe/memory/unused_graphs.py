@@ -13,11 +13,12 @@ import torch
 from ...recording.events import Event
 from ...recording.memory_events import UnusedGraphs
 from ...recording.places import here
-from ..objects.census import find_holdings
 from ..objects.graph import Graphs
+from ..objects.storages import known_storages
 from ..objects.training import Training
-from ..tensors import tensors_in
+from ..tensors import size_of, tensors_in
 from ..torch_internals import oldest_node
+from .census import find_holdings
 
 _PASSES_A_STEP = 4
 _MOST_PASSES = 40
@@ -76,10 +77,9 @@ class GraphWatch:
         return True
 
     def forward_ended(self, result: object) -> None:
-        current, own = self._passes[-1], self.training.own_storages()
+        current = self._passes[-1]
         nodes = list(self.graphs.nodes(tensors_in(result), set()))
-        saved = {id(storage): storage for node in nodes for storage in self.graphs.saved(node)}
-        current.graph_bytes = sum(storage.nbytes() for key, storage in saved.items() if key not in own)
+        current.graph_bytes = size_of(known_storages(self.training).unclaimed(self.graphs.storages(nodes)))
         current.oldest_node = oldest_node(nodes)
         for node in nodes:
             node.register_prehook(current.note_use)
@@ -88,7 +88,7 @@ class GraphWatch:
         """The variable that still leads to that pass's graph. One search a step is enough."""
         if earlier.oldest_node is None or earlier is not self._passes[0]:
             return
-        held = find_holdings(self.graphs, self.training.own_storages()).held
+        held = find_holdings(self.graphs, known_storages(self.training)).held
         keepers = {name: item for name, item in held.items() if oldest_node(item.nodes) == earlier.oldest_node}
         if keepers:
             earlier.description = max(keepers, key=lambda name: len(keepers[name].nodes))

@@ -11,12 +11,10 @@ from dataclasses import dataclass, field
 
 import torch
 
-from ...fixes.cure.private_map import is_on_disk
 from ...recording.events import CheckpointHolder, Place
-from ..tensors import storages_in, storages_of
+from ..tensors import Storages, distinct_storages, storages_in, storages_of
 from .edges import MOST_READ_ITEMS, is_tensor, items_of, length_of
 from .search import MOST_ITEMS, Search, Slot, contents, holder_of, leads_to
-from .training import Storages, distinct_storages
 
 # A data set may call torch.load for every sample.
 _MOST_FROM_ONE_LINE = 8
@@ -46,7 +44,7 @@ class LoadedFile:
                     self.versions[id(storage)] = _version(node)
             else:
                 self.containers[id(node)] = type(node)
-                self.is_checkpoint |= _is_state(node)
+                self.is_checkpoint = self.is_checkpoint or _is_state(node)
 
     def gave(self, value: object) -> bool:
         """Most of what a file gave is soon freed, and other objects then get its ids."""
@@ -57,13 +55,8 @@ class LoadedFile:
         version = _version(tensor)
         return any(version > self.versions.get(id(storage), version) for storage in storages_of(tensor))
 
-    def alive(self, own: set[int]) -> Storages:
-        """Those that are not now the model's or the optimizer's own."""
-        return {key: storage for key, ref in self.storages.items() if (storage := ref()) is not None and key not in own}
-
-    def in_memory(self, own: set[int]) -> Storages:
-        """Of those, the ones that cost anything to keep."""
-        return {key: storage for key, storage in self.alive(own).items() if not is_on_disk(storage)}
+    def alive(self) -> Storages:
+        return {key: storage for key, ref in self.storages.items() if (storage := ref()) is not None}
 
 
 def _contents(loaded: object) -> Iterator[object]:
@@ -113,14 +106,10 @@ class LoadedFiles:
         """Note what load_state_dict was given, and say which loads it came from."""
         given, numbers = storages_in(state), []
         for file in self.all:
-            if file.alive(set()).keys() & given.keys():
+            if file.alive().keys() & given.keys():
                 file.is_checkpoint = True
                 numbers.append(file.number)
         return numbers
-
-    def retained(self, own: set[int]) -> Storages:
-        checkpoints = [file for file in self.all if file.is_checkpoint]
-        return {key: storage for file in checkpoints for key, storage in file.in_memory(own).items()}
 
 
 def _slots_holding(file: LoadedFile, kept: Storages) -> list[tuple[Slot, set[int]]]:

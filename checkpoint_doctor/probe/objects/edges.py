@@ -7,7 +7,7 @@ import itertools
 import sys
 import types
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeGuard
 
 import torch
@@ -17,6 +17,7 @@ from ...recording.places import is_users
 
 # A dict, a set or a deque cannot be indexed, and is read only this far.
 MOST_READ_ITEMS = 200_000
+_MOST_LAYOUTS = 4096
 
 SCALARS = PLAIN_TYPES | {
     complex,
@@ -57,6 +58,8 @@ INSIDE = object()
 
 
 class _Layout(NamedTuple):
+    # Held, so that no other class can take its id.
+    cls: type
     # The built-in container that the class extends.
     base: Any
     read_dict: Callable[[object], Any] | None
@@ -64,6 +67,10 @@ class _Layout(NamedTuple):
     # Only the garbage collector can list its references.
     is_opaque: bool
     is_skipped: bool
+
+
+# By each class's id. A metaclass may define equality, as that of a tensor which waits under `run` does.
+_layouts: dict[int, _Layout] = {}
 
 
 def is_tensor(value: object) -> TypeGuard[torch.Tensor]:
@@ -84,9 +91,11 @@ def is_users_class(cls: type) -> bool:
     return is_users(_own_dict(sys.modules.get(str(cls.__module__))).get("__file__") or "")
 
 
-# Typed, because the class of a tensor that waits under `run` equals torch.Tensor.
-@functools.lru_cache(maxsize=4096, typed=True)
-def _layout(cls: Any) -> _Layout:
+def _layout_of(value: object) -> _Layout:
+    return _layouts.get(id(type(value))) or _new_layout(type(value))
+
+
+def _new_layout(cls: Any) -> _Layout:
     tables = [vars(part) for part in cls.__mro__]
     slots = [
         item
@@ -102,12 +111,10 @@ def _layout(cls: Any) -> _Layout:
     in_c = any(part.__flags__ & _IMMUTABLE_TYPE or not part.__flags__ & _HEAP_TYPE for part in cls.__mro__[:-1])
     hides_dict = bool(cls.__dictoffset__) and read_dict is None
     is_opaque = (in_c or hides_dict) and not base and not issubclass(cls, torch._C.TensorBase)
-    return _Layout(base, read_dict, slots, is_opaque, issubclass(cls, types.ModuleType) or is_skipped(cls.__module__))
-
-
-def _layout_of(value: object) -> _Layout:
-    cls: Any = type(value)
-    return _layout(cls)
+    skipped = issubclass(cls, types.ModuleType) or is_skipped(cls.__module__)
+    if len(_layouts) >= _MOST_LAYOUTS:
+        _layouts.clear()
+    return _layouts.setdefault(id(cls), _Layout(cls, base, read_dict, slots, is_opaque, skipped))
 
 
 def container_base(value: object) -> Any:
@@ -121,7 +128,7 @@ def length_of(value: object) -> int:
     return int(base.__len__(value)) if base else 0
 
 
-def items_of(container: object, most: int) -> list[tuple[Any, Any]]:
+def items_of(container: Any, most: int) -> list[tuple[Any, Any]]:
     """Keys and values, evenly spaced. By the base class's view: a subclass may compute, draw or place its values."""
     base = _layout_of(container).base
     if base is None:
@@ -175,10 +182,10 @@ def edges(value: Any, most_items: int = MOST_READ_ITEMS, with_scalars: bool = Fa
     Without `with_scalars`, those that cannot lead to a tensor are left out.
     """
     cls: Any = type(value)
-    layout = _layout(cls)
+    layout = _layout_of(value)
     if layout.is_skipped:
         return []
-    items: Iterable[tuple[object, object]] = ()
+    items: list[tuple[object, object]] = []
     attributes: list[tuple[object, object]] = []
     if issubclass(cls, type):
         if is_users_class(value):
@@ -195,10 +202,14 @@ def edges(value: Any, most_items: int = MOST_READ_ITEMS, with_scalars: bool = Fa
         attributes[:0] = [("func", value.func), ("args", value.args), ("keywords", value.keywords)]
     elif layout.is_opaque and not issubclass(cls, type):
         items = _unnamed_items(value, attributes, most_items)
+    found = _as_edges(items, ITEM, with_scalars) if items else []
+    return found + _as_edges(attributes, ATTRIBUTE, with_scalars) if attributes else found
+
+
+def _as_edges(pairs: list[tuple[object, object]], kind: str, with_scalars: bool) -> list[Edge]:
     # Every module has a dozen empty tables of hooks.
     return [
         (key, kind, item)
-        for kind, pairs in ((ITEM, items), (ATTRIBUTE, attributes))
         for key, item in pairs
         if with_scalars or ((cls := type(item)) not in SCALARS and (cls not in _PLAIN_TABLES or item))
     ]

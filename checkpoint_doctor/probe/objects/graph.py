@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch.autograd.graph import Node
 
-from ..tensors import storages_of
+from ..tensors import Storages, storages_of
 from ..torch_internals import saved_tensors
 
 MAX_NODES = 100_000
@@ -31,3 +31,6 @@ class Graphs:
         for tensor in saved_tensors(node, self.hooks_in_use):
             if tensor is not None:
                 yield from storages_of(tensor)
+
+    def storages(self, nodes: Iterable[Node]) -> Storages:
+        return {id(storage): storage for node in nodes for storage in self.saved(node)}

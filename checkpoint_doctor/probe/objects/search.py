@@ -139,7 +139,9 @@ def contents(value: object, most_slots: int, items_to_follow: Callable[[object],
     def follow(slot: Slot) -> list[Slot]:
         nonlocal most_slots
         most_items = items_to_follow(slot.value) if most_slots > 0 else 0
-        found = edges(slot.value, most_items) if most_items else []
+        if not most_items:
+            return []
+        found = edges(slot.value, most_items)
         most_slots -= len(found)
         return [Slot(item, key, kind, slot) for key, kind, item in found]
 
@@ -273,11 +275,19 @@ class Search:
                 queue.clear()
 
     def _walk(self, queue: deque[Slot], seen: dict[int, object], deadline: float) -> Iterator[Slot]:
-        for slot in walk(queue, self._follow, seen):
-            is_wanted = self._wanted(slot.value)
-            if is_wanted:
+        wanted, is_leaf = self._wanted, False
+
+        def follow(slot: Slot) -> list[Slot]:
+            return [] if is_leaf else self._follow(slot)
+
+        for slot in walk(queue, follow, seen):
+            if wanted(slot.value):
                 yield slot
-            self._fruitless = 0 if is_wanted or not self._queue or is_tensor(slot.value) else self._fruitless + 1
+                self._fruitless, is_leaf = 0, is_bare_tensor(slot.value) or not is_tensor(slot.value)
+            elif is_tensor(slot.value):
+                self._fruitless, is_leaf = 0, is_bare_tensor(slot.value)
+            else:
+                self._fruitless, is_leaf = self._fruitless + bool(self._queue), False
             self._work += 1
             if self._work > 200:
                 self._work, self._ran_out_of_time = 0, time.thread_time() > deadline
@@ -288,7 +298,7 @@ class Search:
     def _follow(self, slot: Slot) -> list[Slot]:
         """Slots in a crowd are put off to a later queue."""
         value, depth = slot.value, slot.depth + 1
-        if is_bare_tensor(value) or depth > _MAX_DEPTH or (self._wanted(value) and not is_tensor(value)):
+        if depth > _MAX_DEPTH:
             return []
         length, most_items = length_of(value), MOST_ITEMS
         crowd, stands_for = slot.crowd * min(max(1, length), _LONG), slot.stands_for
@@ -299,10 +309,12 @@ class Search:
             self.is_complete = False
             stands_for *= length / max(1, len(items_of(value, MOST_ITEMS)))
         found = edges(value, most_items)
+        if not found:
+            return []
         if self._queue and not any(is_tensor(item) for _, _, item in found):
             self._fruitless += min(len(found), _MOST_COUNTED_CHILDREN)
         inside: list[Slot] = []
-        for_items = self._queues[_queue_for(crowd)] if _queue_for(crowd) > self._queue else inside
+        for_items = self._queues[later] if (later := _queue_for(crowd)) > self._queue else inside
         for key, kind, item in found:
             if kind == ITEM:
                 for_items.append(Slot(item, key, kind, slot, "", depth, crowd, stands_for))

@@ -10,7 +10,8 @@ from ...recording.events import Event, Load, Retained, StateLoad
 from ...recording.memory_events import LoadOrigin
 from ...recording.places import here, origin_of, running_lines
 from ..objects.checkpoints import LoadedFile, bytes_by_device, holders
-from ..objects.training import parameters_of
+from ..objects.models import parameters_of
+from ..objects.storages import StorageTable, known_storages
 from ..tensors import tensors_in
 from .observer import Observer
 from .phases import Phases
@@ -44,7 +45,7 @@ class LoadRecorder:
     ) -> None:
         for observer in self.observers:
             observer.load_ended(file.number)
-        alive = file.alive(set())
+        alive = file.alive()
         if self.phases.counts_storages:
             self.phases.counter.add_storages(alive.values())
         self.write(
@@ -85,15 +86,14 @@ class LoadRecorder:
         for observer in self.observers:
             observer.state_loaded(target, state)
 
-    def report_retained(self, step: int, own: set[int] | None = None) -> None:
+    def report_retained(self, step: int, known: StorageTable | None = None) -> None:
         """The holders are searched for only when what is alive has changed."""
         checkpoints = [file for file in self.files.all if file.is_checkpoint and file.reported != {}]
         if not checkpoints:
             return
-        if own is None:
-            own = self.phases.training.own_storages()
+        known = known or known_storages(self.phases.training, self.files.all)
         for file in checkpoints:
-            kept = file.in_memory(own)
+            kept = known.retained(file)
             if (sizes := bytes_by_device(kept)) != file.reported:
                 self.write(Retained(load=file.number, step=step, bytes=sizes, holders=holders(file, kept)))
                 file.reported = sizes

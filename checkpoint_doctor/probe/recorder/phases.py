@@ -6,7 +6,8 @@ from ...base.text import MIB
 from ...recording.events import SplitPeaks
 from ..memory.cpu_meter import CpuMeter
 from ..objects.checkpoints import LoadedFiles
-from ..objects.training import Training, bytes_on
+from ..objects.storages import known_storages
+from ..objects.training import Training
 from ..torch_internals import AllocatorStats
 from .readings import Reading, cuda_reading
 
@@ -64,12 +65,10 @@ class Phases:
 
     def known(self) -> dict[str, int]:
         """Bytes on the device by category, for the tensors that we can name."""
-        categories = self.training.categories()
-        categories["retained_checkpoint"] = self.files.retained({key for found in categories.values() for key in found})
+        table = known_storages(self.training, self.files.all)
         if self.counts_storages:
-            for found in categories.values():
-                self.counter.add_storages(found.values())
-        return {name: bytes_on(found.values(), self.device) for name, found in categories.items()}
+            self.counter.add_storages(table.storages.values())
+        return table.split(self.device)
 
     def switch(self, phase: str) -> None:
         """End the current phase, or the part of it since the last switch."""

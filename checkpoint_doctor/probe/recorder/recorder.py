@@ -36,7 +36,8 @@ from ..memory.unused_graphs import GraphWatch
 from ..meters import environment, host_memory, is_out_of_memory, limit_memory
 from ..objects.checkpoints import LoadedFiles
 from ..objects.graph import Graphs
-from ..objects.training import Training, parameters_of
+from ..objects.models import parameters_of
+from ..objects.training import Training
 from ..tensors import tensors_in
 from ..torch_internals import AllocatorStats
 from . import ending, settings

@@ -10,14 +10,14 @@ from torch.utils.hooks import RemovableHandle
 from ...base.host import host_free_bytes
 from ...base.text import MIB
 from ...recording.events import Event, Split, Splits, Step
+from ..memory.allocation_sites import allocated_at
+from ..memory.census import CensusTaker
 from ..meters import nvidia_smi_bytes, resident_record
-from ..objects.census import CensusTaker
 from ..objects.edges import is_tensor
 from ..objects.graph import Graphs
-from ..objects.lines import allocated_at
 from ..objects.search import Search
-from ..objects.training import bytes_on
-from ..tensors import storages_of
+from ..objects.storages import known_storages
+from ..tensors import bytes_on, storages_of
 from ..torch_internals import has_context
 from .load_events import LoadRecorder
 from .phases import Phases
@@ -124,25 +124,22 @@ class Sampling:
 
     def _take_census(self, step: int) -> None:
         phases = self.phases
-        trainings = phases.training.all_storages()
-        own = set(trainings)
-        retained = phases.files.retained(own)
+        known = known_storages(phases.training, phases.files.all)
         # Growth that none of the user's variables accounts for may be in a library's.
         everywhere = len(self._unheld) >= 3 and self._unheld[-1] - MIB > self._unheld[-2] > self._unheld[-3]
-        # A buffer can grow as any attribute can.
-        counted_elsewhere = (own - phases.training.buffer_storages()) | retained.keys()
-        census, found = self.census.take(step, counted_elsewhere, phases.device, everywhere, self.schedule.lists_heap)
+        census, found = self.census.take(step, known, phases.device, everywhere, self.schedule.lists_heap)
         if self._on_cpu:
             phases.counter.add_storages(found.values())
         self.write(census)
         if phases.last.allocated is not None:
-            named = bytes_on({**trainings, **retained, **found}.values(), phases.device)
+            reachable = known.storages | found
+            named = bytes_on(reachable.values(), phases.device)
             unheld = (phases.counter.allocated if self._on_cpu else phases.last.allocated) - named
-            garbage_bytes = self._look_for_garbage(step, unheld, own | retained.keys() | found.keys())
+            garbage_bytes = self._look_for_garbage(step, unheld, set(reachable))
             if not everywhere:
                 self._unheld.append(unheld - garbage_bytes)
         self.census.end()
-        self.loads.report_retained(step, own=own)
+        self.loads.report_retained(step, known)
 
     def _look_for_garbage(self, step: int, unheld: int, reachable: set[int]) -> int:
         """Gives its bytes."""

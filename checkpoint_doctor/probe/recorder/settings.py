@@ -8,7 +8,7 @@ import torch
 from ...base.dtypes import dtype_text
 from ...checkpoints.tensors.digests import combined, digest
 from ...recording.events import Setting
-from ..objects.training import parameters_of, state_entries
+from ..objects.models import parameters_of, state_entries
 from ..tensors import tensors_in
 
 _GLOBAL_SETTINGS: dict[str, Callable[[], Setting]] = {

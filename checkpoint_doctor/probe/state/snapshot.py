@@ -24,9 +24,10 @@ from ..objects.edges import (
     items_of,
     length_of,
 )
+from ..objects.models import named_parts, settings_of, state_entries, state_items, stepped_by, wholes_of
 from ..objects.search import VARIABLE, Slot, roots
-from ..objects.training import state_entries
 from ..tensors import storages_of
+from ..torch_internals import modules_in
 from .roles import attributes_read_by, generator_state, global_generators, role_of
 from .values import Describer, is_tensor, numbering_of
 
@@ -172,7 +173,7 @@ class StateSnapshot:
         for found in self._found.values():
             by_role[found.holder.role].append(found)
         optimizers = list({id(found.value.param_groups): found for found in by_role[events.OPTIMIZER]}.values())
-        stepped = {id(param) for found in optimizers for group in found.value.param_groups for param in group["params"]}
+        stepped = set(stepped_by(found.value for found in optimizers))
         for found in self._outermost(by_role[events.MODULE]):
             self._module(found, stepped)
         for found in optimizers:
@@ -194,16 +195,18 @@ class StateSnapshot:
 
     def _outermost(self, modules: list[_Found]) -> list[_Found]:
         """A module that is part of another is described there. The whole also answers to its names."""
-        kept, wholes = [], dict[int, _Found]()
-        parts = {id(found): [module for _, module in _submodules(found.value)] for found in modules}
-        for found in sorted(modules, key=lambda found: -len(parts[id(found)])):
-            if whole := wholes.get(id(found.value)):
-                del self.holders[found.holder.name]
-                if len(parts[id(found)]) >= len(parts[id(whole)]) - 2:
-                    whole.holder.aliases += [found.holder.name, *found.holder.aliases]
-            else:
+        wholes = wholes_of(found.value for found in modules)
+        sizes = {id(found.value): len(modules_in([found.value])) for found in modules}
+        kept = []
+        for found in sorted(modules, key=lambda found: -sizes[id(found.value)]):
+            whole = self._found[id(wholes[id(found.value)])]
+            if whole is found:
                 kept.append(found)
-                wholes = dict.fromkeys(map(id, parts[id(found)]), found) | wholes
+                continue
+            del self.holders[found.holder.name]
+            # It is the whole but for a wrapper or two.
+            if sizes[id(found.value)] >= sizes[id(whole.value)] - 2:
+                whole.holder.aliases += [found.holder.name, *found.holder.aliases]
         return kept
 
     def _put(self, holder: Holder, path: str, value: object, kind: str) -> Value | None:
@@ -247,15 +250,11 @@ class StateSnapshot:
 
     def _optimizer(self, found: _Found) -> None:
         holder, optimizer = found.holder, found.value
-        # By the base class's view, which does not place pending state.
-        state = (
-            {id(key): entry for key, entry in dict.items(optimizer.state)} if isinstance(optimizer.state, dict) else {}
-        )
+        state = {id(param): entry for param, entry in state_items(optimizer)}
         for number, group in enumerate(optimizer.param_groups):
             group_path = f".param_groups[{number}]"
-            for key, value in group.items():
-                if key not in ("params", "param_names"):
-                    self._put_state(holder, f"{group_path}[{key!r}]", value, "optimizer-settings")
+            for key, value in settings_of(group).items():
+                self._put_state(holder, f"{group_path}[{key!r}]", value, "optimizer-settings")
             self._put(holder, f"{group_path}['params']", len(group["params"]), "structure")
             for position, param in enumerate(group["params"]):
                 name = self._tensor_names.get(id(param))
@@ -339,13 +338,11 @@ def _step_to(key: str) -> str:
 
 
 def _submodules(root: torch.nn.Module) -> list[tuple[str, torch.nn.Module]]:
-    found, seen = [("", root)], {id(root)}
-    for path, module in found:
-        for key, child in module._modules.items():
-            if child is not None and id(child) not in seen:
-                seen.add(id(child))
-                found.append((path + _step_to(key), child))
-    return found
+    """Each once, by its shortest path."""
+    found: dict[int, tuple[str, torch.nn.Module]] = {}
+    for path, module in sorted(named_parts(root), key=lambda part: len(part[0])):
+        found.setdefault(id(module), ("".join(map(_step_to, path)), module))
+    return list(found.values())
 
 
 def _frames_left_by(error: BaseException | None) -> list[types.FrameType]:

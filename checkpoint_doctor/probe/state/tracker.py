@@ -19,7 +19,7 @@ from ...recording.events import Event, Place
 from ...recording.places import here, is_installed, rank_of_process
 from ...recording.plan import ProbePlan
 from ...recording.state_events import EarlierWeights, FileUse, Holder, Inventory, Raised, Save, Stretch, Update
-from ..objects.training import parameters_of
+from ..objects.models import parameters_of
 from ..recorder import ending
 from ..recorder.observer import Observer
 from ..recorder.recorder import Recorder

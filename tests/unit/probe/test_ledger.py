@@ -8,8 +8,8 @@ import torch
 
 from checkpoint_doctor.probe.memory.allocator_history import Snapshots
 from checkpoint_doctor.probe.memory.cuda_history import CudaHistory, Mark, blocks_at_peaks
-from checkpoint_doctor.probe.memory.inventory import Inventory, Label
 from checkpoint_doctor.probe.objects.search import roots
+from checkpoint_doctor.probe.objects.storages import Label, StorageTable
 from checkpoint_doctor.recording.places import is_users, origin_of
 
 
@@ -47,7 +47,7 @@ def test_a_history_that_began_late_is_not_used():
     history, early = CudaHistory(Snapshots()), torch.ones(4, device="cuda")
     torch.cuda.memory._record_memory_history(stacks="python")
     try:
-        history.label(Inventory())
+        history.label(StorageTable())
         late = early + 1
         assert history.peaks(late.device) is None
     finally:

@@ -11,12 +11,14 @@ import pytest
 import torch
 
 from checkpoint_doctor.base.collector import collector_paused
+from checkpoint_doctor.probe.memory.census import CensusTaker, find_holdings
 from checkpoint_doctor.probe.memory.cpu_meter import StorageCounter
+from checkpoint_doctor.probe.memory.garbage import find_garbage
+from checkpoint_doctor.probe.memory.ledger_labels import ledger_table
 from checkpoint_doctor.probe.objects import search
-from checkpoint_doctor.probe.objects.census import CensusTaker, find_holdings
 from checkpoint_doctor.probe.objects.checkpoints import LoadedFile, holders
-from checkpoint_doctor.probe.objects.garbage import find_garbage
 from checkpoint_doctor.probe.objects.graph import Graphs
+from checkpoint_doctor.probe.objects.storages import StorageTable, known_storages
 from checkpoint_doctor.probe.objects.training import Training
 from checkpoint_doctor.recording.events import Place
 
@@ -42,7 +44,7 @@ def variables(monkeypatch, clock):
 
 
 def held_bytes():
-    found = find_holdings(Graphs(), set())
+    found = find_holdings(Graphs(), StorageTable())
     return {item.slot.name: item.row(CPU).bytes for item in found.held.values()}, found.search_complete
 
 
@@ -72,7 +74,7 @@ def test_an_iterator_that_only_a_loop_holds(clock, monkeypatch):
 @pytest.mark.parametrize(("keep", "viewed"), [(lambda row: row, 40), (torch.clone, None)])
 def test_views_of_a_large_base_are_told_from_copies(variables, keep, viewed):
     variables["rows"] = [keep(torch.ones(100, 10)[0])]
-    (held,) = find_holdings(Graphs(), set()).held.values()
+    (held,) = find_holdings(Graphs(), StorageTable()).held.values()
     assert held.row(CPU).viewed_bytes == viewed
 
 
@@ -81,7 +83,7 @@ def test_an_object_that_took_a_loaded_ones_id_is_no_holder(variables):
     file.add(kept)
     variables["trainer"] = types.SimpleNamespace(kept=kept)
     file.containers[id(variables["trainer"])] = list
-    assert [holder.name for holder in holders(file, file.alive(set()))] == ["trainer.kept"]
+    assert [holder.name for holder in holders(file, file.alive())] == ["trainer.kept"]
 
 
 def test_a_data_set_is_passed_over_and_a_leak_beside_it_is_found(variables):
@@ -173,7 +175,7 @@ def test_an_optimizers_state_is_passed_over_only_if_it_leads_nowhere(variables, 
     optimizer.state[weight] = {"step": 1, "kept": hold(torch.ones(100))}
     training.add(optimizer)
     taker = CensusTaker(Graphs(), StorageCounter(), training)
-    census, _ = taker.take(1, training.own_storages(), CPU, everywhere=False, in_loops=False)
+    census, _ = taker.take(1, known_storages(training), CPU, everywhere=False, in_loops=False)
     assert bool(training.plain_states()) != is_searched
     assert any(holder.bytes >= 400 for holder in census.holders.values()) == is_searched
 
@@ -194,3 +196,24 @@ def test_none_of_an_objects_own_code_runs(variables):
     assert held_bytes() == ({"proxy": 40}, True)
     assert len(file.storages) == 1
     assert calls == []
+
+
+@pytest.mark.parametrize(
+    ("name", "second_bytes", "category"), [("model_ema", 400, "other_tensors"), ("backbone", 0, "parameters")]
+)
+def test_the_split_and_the_ledger_agree_on_a_frozen_child(variables, name, second_bytes, category):
+    head, frozen = torch.nn.Linear(10, 10, bias=False), torch.nn.Linear(10, 10, bias=False).requires_grad_(False)
+    model = variables["model"] = torch.nn.ModuleDict({"head": head, name: frozen})
+    optimizer, training = torch.optim.SGD(head.parameters()), Training()
+    training.add(model)
+    training.add(optimizer)
+    split = known_storages(training).split(CPU)
+    assert (split["parameters"], split["other_models"]) == (800 - second_bytes, second_bytes)
+    labels = {label.holder: label.category for _, label in ledger_table(training, [], Graphs()).labelled()}
+    assert labels == {"model": "parameters", f"model.{name}": category}
+
+
+def test_a_data_set_is_not_charged_to_the_graphs_that_saved_its_batches(variables):
+    data, weight = variables.setdefault("data", torch.ones(100, 10)), torch.ones(10, requires_grad=True)
+    variables["losses"] = [(batch * weight).sum() for batch in data[:3]]
+    assert held_bytes() == ({"data": 4_000, "losses": 12}, True)

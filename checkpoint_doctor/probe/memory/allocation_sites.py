@@ -1,26 +1,63 @@
-"""The lines at which one step made its tensors, its arrays and other objects, by tracemalloc.
+"""The lines of the user's code that made tensors, arrays and other objects, or that add to a holder.
 
 A search is dozens of times slower while tracemalloc runs, and stopping it forgets every trace. So the traces of the
 newest objects are copied out first, and the search comes afterwards.
 """
 
+import contextlib
 import ctypes
 import gc
+import linecache
+import re
 import sys
 import tracemalloc
 import types
 from collections import Counter
 from collections.abc import Iterable
 
-from ...recording.places import first_users, label
-from .edges import is_tensor
+from ...recording.places import first_users, frames, is_users, label
+from ..objects.edges import is_tensor
+from ..objects.search import Slot
+from .cpu_meter import Allocation
 
 _TRACED_FRAMES = 25
 _NEWEST_OBJECTS = 20_000
 _MOST_TRACES = 2_000
+# Looking a stack's lines up is slow, and the largest allocations settle the matter.
+_MOST_ALLOCATIONS = 50
 
 # A class, or the code of a frame or a function.
 Kind = type | types.CodeType
+
+
+def allocated_at(allocations: Iterable[Allocation]) -> str | None:
+    """The line that made most of these bytes."""
+    sizes: Counter[tuple[str, int]] = Counter()
+    for allocation in sorted(allocations, key=lambda allocation: -allocation.nbytes)[:_MOST_ALLOCATIONS]:
+        if place := first_users((frame.filename, frame.line) for frame in allocation.stack):
+            sizes[place] += allocation.nbytes
+    return label(*sizes.most_common(1)[0][0]) if sizes else None
+
+
+def stored_at(holder: Slot) -> str | None:
+    """The line that adds to the holder, where the user's source has exactly one that could."""
+    # A cache around a function fills itself.
+    if callable(holder.value):
+        return None
+    name = re.escape(str(holder.key).rpartition(".")[2])
+    adds = re.compile(
+        rf"^[^#]*\b{name}\b\s*(\+=|(\[.*\])?\.(append|appendleft|extend|insert|add|update|put)\(|\[.*\]\s*\+?=[^=]|=[^=].*\b{name}\b(?!\.\w+\s*$))"
+    )
+    files = {frame.f_code.co_filename for frame in frames()}
+    with contextlib.suppress(AttributeError, KeyError):
+        files.add(sys.modules[type(holder.parent.value).__module__].__file__ or "")  # type: ignore[union-attr]
+    found = [
+        label(file, number)
+        for file in filter(is_users, files)
+        for number, line in enumerate(linecache.getlines(file), 1)
+        if adds.match(line)
+    ]
+    return found[0] if len(found) == 1 else None
 
 
 def newest_objects(with_oldest_generation: bool = True) -> list[object]:
@@ -50,7 +87,10 @@ def start_tracing() -> bool:
 
 
 class AllocationSites:
-    """Making one stops the tracing. It goes by ids, so it is good only until the script runs on."""
+    """Those of one step, by tracemalloc. Making one stops the tracing.
+
+    It goes by ids, so it is good only until the script runs on.
+    """
 
     def __init__(self, kind: Kind | None, promotions_before: int) -> None:
         """Beside tensors and arrays, it looks up the objects of this kind. The count is from before the step."""

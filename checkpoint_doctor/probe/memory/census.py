@@ -5,22 +5,21 @@ import sys
 from collections import Counter, deque
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 
 from ...recording.events import Census, Holding
 from ...recording.memory_events import Garbage
-from ..memory.cpu_meter import StorageCounter
-from ..tensors import storages_of
+from ..objects.edges import is_tensor, length_of
+from ..objects.graph import MAX_NODES, Graphs
+from ..objects.search import Search, Slot, holder_of, nearest_name
+from ..objects.storages import Held, StorageTable
+from ..objects.training import Training
+from ..tensors import Storages, distinct_storages, storages_of
 from ..torch_internals import oldest_node
-from .allocation_sites import AllocationSites, Kind, promotions, start_tracing
-from .edges import is_tensor, length_of
+from .allocation_sites import AllocationSites, Kind, allocated_at, promotions, start_tracing, stored_at
+from .cpu_meter import StorageCounter
 from .garbage import find_garbage
-from .graph import MAX_NODES, Graphs
-from .lines import allocated_at, stored_at
-from .search import Search, Slot, holder_of, nearest_name
-from .training import Storages, Training
 
 # Apart, so that a model's many buffers do not crowd out the variables.
 _SHOWN_VARIABLES, _SHOWN_BUFFERS = 24, 8
@@ -30,14 +29,10 @@ _TRACED_STEPS_IN_A_ROW, _MOST_TRACED_STEPS = 6, 12
 
 
 @dataclass
-class Held:
-    """What one variable, attribute or buffer leads to. It keeps all of that alive."""
+class Counted(Held):
+    """With what a census needs to tell growth."""
 
-    slot: Slot
-    values: list[Any] = field(default_factory=list)
-    storages: Storages = field(default_factory=dict)
     array_bytes: int = 0
-    nodes: list[torch.autograd.graph.Node] = field(default_factory=list)
     # How many values there are, counting those of a long container that were not followed.
     count: float = 0
     is_partial: bool = False
@@ -85,49 +80,45 @@ class Held:
 @dataclass
 class Holdings:
     # By each holder's description.
-    held: dict[str, Held]
+    held: dict[str, Counted]
     graphs_complete: bool
     search_complete: bool
 
 
 def find_holdings(
     graphs: Graphs,
-    own: set[int],
+    table: StorageTable,
     everywhere: bool = False,
     in_loops: bool = True,
     first: Collection[str] = (),
     known: Sequence[object] = (),
 ) -> Holdings:
-    """Storages in `own` are left out. One that several hold goes to a holder in `first`, or else the longest."""
+    """Claims in the table what it lacks. What several hold goes to a holder in `first`, or else the longest."""
     array = getattr(sys.modules.get("numpy"), "ndarray", None)
-    holdings: dict[str, Held] = {}
+    holdings: dict[str, Counted] = {}
     last_slots: dict[str, Slot] = {}
+    last_holder, name = None, ""
     slots = Search(lambda value: is_tensor(value) or type(value) is array, everywhere, in_loops, known)
     for slot in slots:
-        if not (is_tensor(slot.value) and _is_trainings_own(slot.value, own)):
+        if not (is_tensor(slot.value) and _is_known(slot.value, table)):
             holder = holder_of(slot)
-            name = holder.description
-            holding = holdings.get(name) or holdings.setdefault(name, Held(holder))
+            # The items of a list come one after another.
+            if holder is not last_holder:
+                last_holder, name = holder, holder.description
+            holding = holdings.get(name) or holdings.setdefault(name, Counted(holder))
             holding.add(slot)
             last_slots[name] = slot
-    claimed = set(own)
-    nodes: set[torch.autograd.graph.Node] = set()
-    for name in sorted(holdings, key=lambda name: (name not in first, -len(holdings[name].values))):
-        holding = holdings[name]
-        holding.is_partial = slots.may_lack_others_like(last_slots[name])
-        found = [storage for value in holding.values if is_tensor(value) for storage in storages_of(value)]
-        holding.nodes = list(graphs.nodes(holding.values, nodes))
-        found += [storage for node in holding.nodes for storage in graphs.saved(node)]
-        holding.storages = {id(storage): storage for storage in found if id(storage) not in claimed}
-        arrays = {
-            id(value): value.nbytes
-            for value in holding.values
-            if not is_tensor(value) and id(value) not in claimed and not isinstance(value.base, array or ())
-        }
-        holding.array_bytes = sum(arrays.values())
-        claimed.update(holding.storages, arrays)
+    ranked = [holdings[name] for name in sorted(holdings, key=lambda name: (name not in first, -holdings[name].count))]
+    nodes = table.claim_held(ranked, graphs)
+    counted: set[int] = set()
+    for holding in ranked:
+        arrays = {id(value): value for value in holding.values if type(value) is array and id(value) not in counted}
+        holding.array_bytes = sum(value.nbytes for value in arrays.values() if not isinstance(value.base, type(value)))
+        counted.update(arrays)
+    for name, slot in last_slots.items():
+        holdings[name].is_partial = slots.may_lack_others_like(slot)
     kept = {name: item for name, item in holdings.items() if item.storages or item.array_bytes or item.nodes}
-    return Holdings(kept, len(nodes) < MAX_NODES, slots.is_complete)
+    return Holdings(kept, nodes < MAX_NODES, slots.is_complete)
 
 
 class CensusTaker:
@@ -144,7 +135,7 @@ class CensusTaker:
         self.tracing = False
         self._wants_tracing = False
         # During the census of a traced step.
-        self._births: AllocationSites | None = None
+        self._sites: AllocationSites | None = None
         self._garbage_kind: Kind | None = None
 
     @property
@@ -156,13 +147,15 @@ class CensusTaker:
         return self.tracing and _GARBAGE in self._grew - self._traced
 
     def take(
-        self, step: int, own: set[int], device: torch.device | None, everywhere: bool, in_loops: bool
+        self, step: int, known: StorageTable, device: torch.device | None, everywhere: bool, in_loops: bool
     ) -> tuple[Census, Storages]:
         """The event, and every storage found. Call `end` afterwards."""
-        births = self._births = AllocationSites(self._garbage_kind, self._promotions) if self.tracing else None
+        sites = self._sites = AllocationSites(self._garbage_kind, self._promotions) if self.tracing else None
+        # A buffer can grow as any attribute can.
+        table = known.without(distinct_storages(self.training.tensors()[1]))
         # What several hold goes to the one that has been growing, and not to the variable of the current step.
         found = find_holdings(
-            self.graphs, own, everywhere, in_loops, first=self._grew, known=self.training.plain_states()
+            self.graphs, table, everywhere, in_loops, first=self._grew, known=self.training.plain_states()
         )
         holdings = found.held
         rows = {name: holding.row(device) for name, holding in holdings.items()}
@@ -177,9 +170,9 @@ class CensusTaker:
             outer = holdings[name].slot.name
             rows[name].grows_in = outer + re.sub(r"^\[.*?\]", "[*]", slot.name.removeprefix(outer))
         self._shapes = {name: (length_of(held.slot.value), held.inner_counts) for name, held in holdings.items()}
-        if births:
+        if sites:
             for name in sorted(self._growing, key=sizes.__getitem__)[-_SHOWN_VARIABLES:]:
-                rows[name].made_at = births.line_of(holdings[name].values)
+                rows[name].made_at = sites.line_of(holdings[name].values)
                 rows[name].stored_at = stored_at(inner.get(name) or holdings[name].slot)
         largest = max(rows, key=lambda name: rows[name].bytes, default=None)
         if largest is not None and largest not in self._grew | self._growing:
@@ -198,7 +191,7 @@ class CensusTaker:
         )
         return census, {key: storage for holding in holdings.values() for key, storage in holding.storages.items()}
 
-    def _growing_part(self, name: str, holding: Held) -> Slot | None:
+    def _growing_part(self, name: str, holding: Counted) -> Slot | None:
         """The container that grows in each record, where the list of them does not."""
         length, counts = self._shapes[name]
         grown = (holding.inner_counts - counts).most_common(1)
@@ -209,7 +202,7 @@ class CensusTaker:
         if found is None:
             return None
         garbage, kind = found
-        if self._births and kind is self._garbage_kind and (line := self._births.line_of_kind()):
+        if self._sites and kind is self._garbage_kind and (line := self._sites.line_of_kind()):
             garbage.location, garbage.is_made_there = line, True
         if garbage.is_made_there or not self.tracing:
             self._growing.add(_GARBAGE)
@@ -224,7 +217,7 @@ class CensusTaker:
             self._traced_steps += 1
             if self._traced_steps % _TRACED_STEPS_IN_A_ROW == 0:
                 self._traced |= self._grew
-        self.tracing, self._births = False, None
+        self.tracing, self._sites = False, None
         self._wants_tracing = bool(self._grew - self._traced) and self._traced_steps < _MOST_TRACED_STEPS
 
     def trace_next_step(self) -> None:
@@ -234,8 +227,8 @@ class CensusTaker:
             self.tracing, self._wants_tracing = start_tracing(), False
 
 
-def _is_trainings_own(tensor: torch.Tensor, own: set[int]) -> bool:
+def _is_known(tensor: torch.Tensor, table: StorageTable) -> bool:
     """Most tensors are, and naming their holders would be most of the work."""
     return isinstance(tensor, torch.nn.Parameter) or (
-        tensor.grad_fn is None and own.issuperset(map(id, storages_of(tensor)))
+        tensor.grad_fn is None and all(map(table.storages.__contains__, map(id, storages_of(tensor))))
     )

@@ -15,11 +15,10 @@ import torch
 from ...base.collector import collector_paused
 from ...recording.memory_events import Garbage
 from ...recording.places import is_users, label
-from ..tensors import storages_of
+from ..objects.edges import attributes_of, is_tensor, length_of
+from ..objects.graph import Graphs
+from ..tensors import bytes_on, distinct_storages
 from .allocation_sites import Kind, kind_of, newest_objects
-from .edges import attributes_of, is_tensor, length_of
-from .graph import Graphs
-from .training import bytes_on
 
 # A longer container is not looked into, which makes what it holds count as reachable.
 _LONG = 500
@@ -38,9 +37,8 @@ def find_garbage(
     with collector_paused():
         objects, edges = _unreachable()
     tensors = [item for item in objects.values() if is_tensor(item)]
-    found = [storage for tensor in tensors for storage in storages_of(tensor)]
-    found += [storage for node in graphs.nodes(tensors, set()) for storage in graphs.saved(node)]
-    storages = {id(storage): storage for storage in found if id(storage) not in reachable}
+    found = distinct_storages(tensors) | graphs.storages(graphs.nodes(tensors, set()))
+    storages = {key: storage for key, storage in found.items() if key not in reachable}
     nbytes = bytes_on(storages.values(), device)
     if not nbytes:
         return None
