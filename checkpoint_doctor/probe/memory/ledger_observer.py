@@ -1,7 +1,10 @@
 """Writes a watched run's ledgers: of start-up and the first steps, and whenever memory runs out."""
 
+from collections.abc import Iterable
+
 import torch
 
+from ...base.memory import in_cuda_blocks
 from ...recording.memory_events import (
     CHECKPOINT,
     EVALUATION,
@@ -10,17 +13,18 @@ from ...recording.memory_events import (
     OPTIMIZER_STATE,
     STARTUP,
     TRAINING,
+    Entry,
     Ledger,
+    library_line,
 )
+from ...recording.places import Origin
 from ..objects.models import gradients_of, parameters_of, state_storages
 from ..objects.storages import Label, StorageTable
 from ..recorder.observer import Observer
 from ..recorder.recorder import Recorder
 from ..tensors import Storages
-from .blocks import Block, entries_of, ledger_between_steps, span_of
-from .cpu_history import CpuHistory
-from .cuda_history import CudaHistory
 from .ledger_labels import ledger_table
+from .peaks import Block, CpuHistory, CudaHistory, span_of
 
 _FIRST_STEPS = 3
 # A run that is stopped by then has a history to its end.
@@ -29,6 +33,7 @@ _MOST_STEPS = 20
 _MOST_OTHER_SEARCHES = 8
 # A later ledger is written only when this much more stays between steps.
 _GROWTH = 1.1
+_MOST_ENTRIES = 400
 
 
 class LedgerObserver(Observer):
@@ -140,7 +145,7 @@ class LedgerObserver(Observer):
         self._label(table)
         self._allocated_at_ledger = allocated or 0
         if not self._write_peaks():
-            self._recorder.write(ledger_between_steps(table, self._device(), span, self._recorder.steps, allocated))
+            self._recorder.write(_ledger_between_steps(table, self._device(), span, self._recorder.steps, allocated))
 
     def _write_peaks(self) -> bool:
         device = self._device()
@@ -151,8 +156,45 @@ class LedgerObserver(Observer):
             has_later_steps = self._recorder.steps > 1 and not self._has_run_out
             peaks[FIRST_STEP if has_later_steps else TRAINING] = first
         for span, blocks in peaks.items():
-            self._recorder.write(Ledger(span=span, step=self._recorder.steps, at_peak=True, entries=entries_of(blocks)))
+            self._recorder.write(
+                Ledger(span=span, step=self._recorder.steps, at_peak=True, entries=_entries_of(blocks))
+            )
         return bool(peaks)
+
+
+def _entries_of(blocks: Iterable[Block]) -> list[Entry]:
+    """Largest first. Past a few hundred, the rest are summed by category."""
+    entries: dict[object, Entry] = {}
+    for block in blocks:
+        # A whole trainer can be beneath one line of the user's, so its own lines tell blocks apart too.
+        key = (block.label, block.origin.location, library_line(block.origin.library), block.lasts)
+        if key not in entries:
+            entries[key] = Entry(bytes=0, count=0, lasts=block.lasts, **block.label._asdict())
+            entries[key].location, entries[key].library = block.origin.location, list(block.origin.library)
+        entries[key].bytes += block.nbytes
+        entries[key].count += 1
+    ranked = sorted(entries.values(), key=lambda entry: -entry.bytes)
+    rest: dict[object, Entry] = {}
+    for entry in ranked[_MOST_ENTRIES:]:
+        empty = Entry(category=entry.category, bytes=0, count=0, lasts=entry.lasts)
+        total = rest.setdefault((entry.category, entry.lasts), empty)
+        total.bytes += entry.bytes
+        total.count += entry.count
+    return [*ranked[:_MOST_ENTRIES], *rest.values()]
+
+
+def _ledger_between_steps(
+    table: StorageTable, device: torch.device, span: str, step: int, allocated_bytes: int | None
+) -> Ledger:
+    """For where there is no history of allocations. `allocated_bytes` is what the device's meter shows now."""
+    size = in_cuda_blocks if device.type == "cuda" else int
+    blocks = [
+        Block(size(storage.nbytes()), label, Origin())
+        for storage, label in table.labelled()
+        if storage.device == device
+    ]
+    unowned = 0 if allocated_bytes is None else allocated_bytes - sum(block.nbytes for block in blocks)
+    return Ledger(span=span, step=step, at_peak=False, entries=_entries_of(blocks), unowned_bytes=unowned)
 
 
 def _size(blocks: list[Block]) -> int:

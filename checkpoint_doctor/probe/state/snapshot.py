@@ -26,7 +26,7 @@ from ..objects.edges import (
 )
 from ..objects.models import named_parts, settings_of, state_entries, state_items, stepped_by, wholes_of
 from ..objects.search import VARIABLE, Slot, roots
-from ..tensors import storages_of
+from ..tensors import Storages, distinct_storages
 from ..torch_internals import modules_in
 from .roles import attributes_read_by, generator_state, global_generators, role_of
 from .values import Describer, is_tensor, numbering_of
@@ -74,7 +74,7 @@ class StateSnapshot:
         # They are described last, when the names of all parameters are known.
         self._loose: list[tuple[Holder, str, Reference]] = []
         self._tensor_names: dict[int, str] = {}
-        self._state_storages: set[int] = set()
+        self._state_storages: Storages = {}
         self._search(error)
         self._describe()
 
@@ -217,7 +217,7 @@ class StateSnapshot:
 
     def _put_state(self, holder: Holder, path: str, value: Any, kind: str) -> Value | None:
         if is_tensor(value):
-            self._state_storages.update(storage.data_ptr() for storage in storages_of(value))
+            self._state_storages |= distinct_storages([value])
         elif isinstance(value, dict | list | tuple) and self.describer.describe(value, kind) is None:
             for key, item in dict.items(value) if isinstance(value, dict) else enumerate(value):
                 self._put_state(holder, f"{path}[{key!r}]", item, kind)
@@ -274,7 +274,7 @@ class StateSnapshot:
 
     def _loose_value(self, holder: Holder, path: str, reference: Reference) -> None:
         value = reference.value
-        if is_tensor(value) and any(storage.data_ptr() in self._state_storages for storage in storages_of(value)):
+        if is_tensor(value) and any(key in self._state_storages for key in distinct_storages([value])):
             return
         kind = _KINDS.get(holder.role, "attribute")
         described = self.describer.describe_loose(value, kind)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from checkpoint_doctor.probe.memory.allocator_history import Snapshots
-from checkpoint_doctor.probe.memory.cuda_history import CudaHistory, Mark, blocks_at_peaks
+from checkpoint_doctor.probe.memory.peaks import CudaHistory, Mark, blocks_at_peaks
 from checkpoint_doctor.probe.objects.search import roots
 from checkpoint_doctor.probe.objects.storages import Label, StorageTable
 from checkpoint_doctor.recording.places import is_users, origin_of

@@ -1,5 +1,7 @@
-"""Finds what was alive at each peak on CUDA, from the allocator's own history."""
+"""Finds what was alive at each peak, on the CPU from the meter and on CUDA from the allocator's history."""
 
+import functools
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -7,11 +9,11 @@ from typing import Any
 import torch
 
 from ...base.memory import in_cuda_blocks
-from ...recording.memory_events import STARTUP
+from ...recording.memory_events import ACTIVATIONS, EVALUATION, FIRST_STEP, OTHER, STARTUP, TEMPORARIES, TRAINING
 from ...recording.places import Line, Origin, origin_of, running_lines
 from ..objects.storages import Label, StorageTable
 from .allocator_history import Snapshots
-from .blocks import Block, passing_label, span_of
+from .cpu_meter import Allocation, StorageCounter
 
 # A long evaluation, or many passes a step, enter phases without end.
 _MOST_MARKS = 20_000
@@ -19,6 +21,75 @@ _ALLOCATED, _FREED = "alloc", "free_requested"
 
 # One entry of the history, as torch gives it.
 Record = Mapping[str, Any]
+
+
+@dataclass(slots=True)
+class Block:
+    nbytes: int
+    label: Label
+    origin: Origin
+    lasts: bool = True
+
+
+def span_of(phase: str, is_first_step: bool = False) -> str:
+    if phase in (STARTUP, EVALUATION):
+        return phase
+    return FIRST_STEP if is_first_step else TRAINING
+
+
+def _passing_label(phase: str, lasts: bool) -> Label:
+    """For a block that no variable led to. `phase` is the one that allocated it."""
+    if lasts:
+        return Label(OTHER)
+    return Label(ACTIVATIONS if phase in ("forward", "backward", EVALUATION) else TEMPORARIES)
+
+
+class CpuHistory:
+    def __init__(self, counter: StorageCounter) -> None:
+        self._counter = counter
+        self._point = counter.follow_peak()
+        self._span = STARTUP
+        # For each span, its highest total so far and what was alive then.
+        self._peaks: dict[str, tuple[int, list[Allocation]]] = {}
+        self._labels: dict[Allocation, Label] = {}
+
+    def enter(self, phase: str, is_first_step: bool) -> None:
+        self._note_peak()
+        self._span = span_of(phase, is_first_step)
+
+    def _note_peak(self) -> None:
+        # Of equal peaks the last counts, so that two runs are compared in their steady state.
+        if self._point.nbytes >= self._peaks.get(self._span, (0, []))[0]:
+            self._peaks[self._span] = self._point.nbytes, self._point.allocations()
+        self._point.reset()
+
+    def label(self, table: StorageTable) -> None:
+        for storage, label in table.labelled():
+            if allocation := self._counter.allocation_of(storage):
+                self._labels[allocation] = label
+
+    def end(self) -> None:
+        """The counter goes on telling the point of each release, so it is made one that nothing can reach."""
+        self._peaks.clear()
+        self._labels.clear()
+        self._point.reset()
+        self._point.nbytes = sys.maxsize
+
+    def peaks(self, device: torch.device) -> dict[str, list[Block]]:
+        self._note_peak()
+        origins: dict[object, Origin] = {}
+
+        # What lasts is in every span.
+        @functools.cache
+        def block(allocation: Allocation) -> Block:
+            stack = tuple((id(code), offset) for code, offset in allocation.raw_stack)
+            if stack not in origins:
+                origins[stack] = origin_of([(frame.filename, frame.line) for frame in allocation.stack])
+            lasts = allocation.storage() is not None
+            label = self._labels.get(allocation) or _passing_label(allocation.phase, lasts)
+            return Block(allocation.nbytes, label, origins[stack], lasts)
+
+        return {span: list(map(block, allocations)) for span, (_, allocations) in self._peaks.items()}
 
 
 @dataclass
@@ -109,7 +180,7 @@ def blocks_at_peaks(records: Sequence[Record], marks: Sequence[Mark]) -> dict[st
             lines = [(frame["filename"], frame["line"]) for frame in frames]
             origins[stack] = origin_of([*lines, *allocation.outer_lines])
         lasts = allocation.freed_at is None
-        label = allocation.label or passing_label(allocation.phase, lasts)
+        label = allocation.label or _passing_label(allocation.phase, lasts)
         return Block(allocation.nbytes, label, origins[stack], lasts)
 
     return {
