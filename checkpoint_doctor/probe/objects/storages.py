@@ -100,8 +100,12 @@ class StorageTable:
         modules: Collection[torch.nn.Module],
         optimizers: Collection[torch.optim.Optimizer],
         slots: Mapping[int, Slot],
+        may_lack_optimizers: bool = False,
     ) -> None:
-        """Weights, gradients and optimizer state. `slots` names the modules and optimizers, by id, where it can."""
+        """Weights, gradients and optimizer state. `slots` names the modules and optimizers, by id, where it can.
+
+        With `may_lack_optimizers`, modules are taken to train where nothing yet shows which do.
+        """
         stepped = stepped_by(optimizers)
         parameters: dict[int, torch.Tensor] = {}
         trained: list[tuple[torch.nn.Module, Storages]] = []
@@ -109,9 +113,10 @@ class StorageTable:
         for module in modules:
             own, buffers = parameters_and_buffers([module])
             parameters.update(zip(map(id, own), own, strict=True))
-            trains = any_trains(own, stepped) if stepped else any(param.requires_grad for param in own)
+            is_guess = may_lack_optimizers and not stepped
+            trains = any(param.requires_grad for param in own) if is_guess else any_trains(own, stepped)
             (trained if trains else others).append((module, distinct_storages(itertools.chain(own, buffers))))
-        if not trained:
+        if may_lack_optimizers and not trained:
             trained, others = others, []
         for module, weights in sorted(trained, key=lambda pair: -len(pair[1])):
             self._claim_frozen_children(module, weights, stepped, slots.get(id(module)))
@@ -201,6 +206,7 @@ class StorageTable:
 def known_storages(training: Training, files: Sequence[LoadedFile] = ()) -> StorageTable:
     """Those that can be labelled without a search."""
     table = StorageTable(files)
-    table.claim_training(list(training.modules.values()), list(training.optimizers.values()), {})
+    modules, optimizers = list(training.modules.values()), list(training.optimizers.values())
+    table.claim_training(modules, optimizers, {}, may_lack_optimizers=True)
     table.claim_checkpoints()
     return table

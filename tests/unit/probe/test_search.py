@@ -217,3 +217,10 @@ def test_a_data_set_is_not_charged_to_the_graphs_that_saved_its_batches(variable
     data, weight = variables.setdefault("data", torch.ones(100, 10)), torch.ones(10, requires_grad=True)
     variables["losses"] = [(batch * weight).sum() for batch in data[:3]]
     assert held_bytes() == ({"data": 4_000, "losses": 12}, True)
+
+
+def test_a_ledger_does_not_call_a_module_that_was_only_loaded_parameters(variables):
+    training = Training()
+    training.add(variables.setdefault("source", torch.nn.Linear(10, 10)))
+    labels = {label.holder: label.category for _, label in ledger_table(training, [], Graphs()).labelled()}
+    assert labels == {"source": "other_tensors"}
