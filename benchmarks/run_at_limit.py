@@ -12,9 +12,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 from need_accuracy import MIB, train
 
-from checkpoint_doctor.analysis.comparability import loss_gap
 from checkpoint_doctor.analysis.processes import training_processes
 from checkpoint_doctor.analysis.run.summary import summarise
+from checkpoint_doctor.analysis.step_diff import loss_gap
 from checkpoint_doctor.checkpoints.storage.paths import temporary_folder
 from checkpoint_doctor.launch.commands import Launcher, as_command
 from checkpoint_doctor.launch.guard.trials import Guard

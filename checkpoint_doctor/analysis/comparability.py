@@ -88,24 +88,6 @@ def _loading(recording: Recording) -> set[tuple[str | None, ...]]:
     return found
 
 
-def loss_gap(a: Recording, b: Recording) -> float | None:
-    """The largest relative difference between their losses. None where they have none to compare."""
-    theirs = by_rank(b)
-    gaps = [
-        _relative_gap(one.loss, other.loss)
-        for rank, process in by_rank(a).items()
-        for one, other in zip(process.all(Step), theirs.get(rank, Process()).all(Step), strict=False)
-        if one.loss is not None and other.loss is not None
-    ]
-    return max(gaps, default=None)
-
-
-def _relative_gap(a: float, b: float) -> float:
-    if a == b or (math.isnan(a) and math.isnan(b)):
-        return 0
-    return abs(a - b) / max(abs(a), abs(b)) if math.isfinite(a) and math.isfinite(b) else math.inf
-
-
 def why_not_comparable(fresh: Process, resumed: Process) -> list[str]:
     reasons = []
     for name, process in (("fresh", fresh), ("resumed", resumed)):

@@ -29,7 +29,7 @@ Group = dict[str, Setting]
 
 
 @dataclass(frozen=True)
-class Change:
+class ConfigChange:
     code: str
     # A sentence, without its capital and its full stop.
     what: str
@@ -47,7 +47,7 @@ class Change:
 
 
 @dataclass(frozen=True)
-class Pair:
+class RunPair:
     """A run, and the baseline that it is set against. A run that is judged by itself has an empty one."""
 
     run: Process
@@ -78,7 +78,7 @@ class Pair:
         return pairs
 
 
-def changes_between(pair: Pair) -> list[Change]:
+def changes_between(pair: RunPair) -> list[ConfigChange]:
     """Where several could account for the same bytes, the likeliest comes first."""
     in_baseline = {replace(change, location=None) for change in broken_optimizers(pair.baseline)}
     broken = [change for change in broken_optimizers(pair.run) if replace(change, location=None) not in in_baseline]
@@ -96,13 +96,13 @@ def _last_state_load(process: Process, target: str) -> str | None:
     return places[-1] if places else None
 
 
-def broken_optimizers(process: Process) -> Iterator[Change]:
+def broken_optimizers(process: Process) -> Iterator[ConfigChange]:
     """What one run shows by itself."""
     yield from map(_unused_state, process.all(UnusedState))
-    makeup = process.last(TrainingConfig)
-    for optimizer in makeup.optimizers if makeup else ():
+    config = process.last(TrainingConfig)
+    for optimizer in config.optimizers if config else ():
         if optimizer.orphan_bytes:
-            yield Change(
+            yield ConfigChange(
                 "orphan-state",
                 f"{optimizer.kind} holds {format_size(optimizer.orphan_bytes)} of state that belongs to none of its "
                 f"parameters ({counted(optimizer.orphan_entries, 'key')} of `state`), and that no step will use",
@@ -112,8 +112,8 @@ def broken_optimizers(process: Process) -> Iterator[Change]:
                 (OPTIMIZER_STATE,),
                 optimizer.orphan_bytes,
             )
-        if optimizer.detached_bytes and makeup and makeup.model and makeup.model.unstepped_bytes:
-            yield Change(
+        if optimizer.detached_bytes and config and config.model and config.model.unstepped_bytes:
+            yield ConfigChange(
                 "state-detached",
                 f"{optimizer.kind} steps {format_size(optimizer.detached_bytes)} of tensors that the model no longer "
                 "uses",
@@ -121,15 +121,15 @@ def broken_optimizers(process: Process) -> Iterator[Change]:
                 "model from the file. Copy into the existing ones with load_state_dict, or build the optimizer last.",
                 _last_state_load(process, "model"),
                 _EVERYTHING,
-                details=f"{format_size(makeup.model.unstepped_bytes)} of the model's parameters get gradients but are "
+                details=f"{format_size(config.model.unstepped_bytes)} of the model's parameters get gradients but are "
                 "in no optimizer, so they do not train",
             )
 
 
-def _unused_state(unused: UnusedState) -> Change:
+def _unused_state(unused: UnusedState) -> ConfigChange:
     where = f" in `{unused.holder}`" if unused.holder else ""
     fate = f"stays unused{where}" if unused.kept_bytes else "is dropped before the first step"
-    return Change(
+    return ConfigChange(
         "state-lost",
         f"the optimizer state loaded at {unused.location} {fate}",
         "Load into the optimizer that steps, after it is built. load_state_dict replaces `state`, so a wrapper must "
@@ -143,14 +143,14 @@ def _unused_state(unused: UnusedState) -> Change:
     )
 
 
-def _state_changes(pair: Pair) -> Iterator[Change]:
+def _state_changes(pair: RunPair) -> Iterator[ConfigChange]:
     location = _last_state_load(pair.run, "optimizer")
     # State that only follows its parameters is part of that change.
     same_devices = len({frozenset(model.devices) for model in pair.models()}) < 2
     same_dtypes = len({frozenset(model.dtypes) for model in pair.models()}) < 2
     for mine, theirs in pair.optimizers():
         if mine.elements != theirs.elements and not _trains_other_parameters(pair):
-            yield Change(
+            yield ConfigChange(
                 "model-changed",
                 f"{mine.kind} has {pair.versus(f'{mine.elements:,} parameters', f'{theirs.elements:,}')}",
                 "Build the model, freeze its parts and build the optimizer by the same code on both paths.",
@@ -161,7 +161,7 @@ def _state_changes(pair: Pair) -> Iterator[Change]:
             )
         if same_devices and (moved := _keys_that_differ(mine.state_places, theirs.state_places)):
             places = ["on " + listing(side.state_places[moved[0]]) for side in (mine, theirs)]
-            yield Change(
+            yield ConfigChange(
                 "state-moved",
                 f"{mine.kind}'s state ({listing(moved)}) is {pair.versus(*places)}",
                 "load_state_dict puts state where its parameter is at that moment. Move the model before the load. "
@@ -172,7 +172,7 @@ def _state_changes(pair: Pair) -> Iterator[Change]:
             )
         if same_dtypes and (cast := _keys_that_differ(mine.state_dtypes, theirs.state_dtypes)):
             dtypes = [listing(side.state_dtypes[cast[0]]) for side in (mine, theirs)]
-            yield Change(
+            yield ConfigChange(
                 "optimizer-state-cast",
                 f"{mine.kind}'s state ({listing(cast)}) is {pair.versus(*dtypes)}",
                 "load_state_dict casts state to its parameter's dtype. Cast it back after the load, or use "
@@ -181,7 +181,7 @@ def _state_changes(pair: Pair) -> Iterator[Change]:
                 (OPTIMIZER_STATE, TEMPORARIES),
             )
         if (idle := mine.idle_bytes - theirs.idle_bytes) > noticeable_bytes(pair.baseline):
-            yield Change(
+            yield ConfigChange(
                 "orphan-state",
                 f"{mine.kind} holds {format_size(idle)} of state for parameters that got no gradient in the measured "
                 f"steps, which {pair.baseline_name} does not",
@@ -193,7 +193,7 @@ def _state_changes(pair: Pair) -> Iterator[Change]:
             )
 
 
-def _trains_other_parameters(pair: Pair) -> bool:
+def _trains_other_parameters(pair: RunPair) -> bool:
     return len({(model.elements, model.trained_elements) for model in pair.models()}) > 1
 
 
@@ -205,29 +205,29 @@ def _keys_that_differ(mine: dict[str, dict[str, int]], theirs: dict[str, dict[st
     return [key for key in mine if key in theirs and mine[key].keys() != theirs[key].keys()]
 
 
-def _model_changes(pair: Pair) -> Iterator[Change]:
+def _model_changes(pair: RunPair) -> Iterator[ConfigChange]:
     if len(pair.models()) < 2:
         return
     mine, theirs = pair.models()
     location = _last_state_load(pair.run, "model")
     for what, details, fix in _parameter_changes(pair, mine, theirs):
-        yield Change("model-changed", what, fix, location, _EVERYTHING, details=details)
+        yield ConfigChange("model-changed", what, fix, location, _EVERYTHING, details=details)
     setups = pair.run.last(Setup), pair.baseline.last(Setup)
     for name, explains in (("optimizer", _EVERYTHING[2:]), ("autocast", _STEP), ("mode", _STEP), ("parallel", _STEP)):
         values = [setup.settings.get(name) if setup else None for setup in setups]
         if values[0] != values[1] and None not in values:
             subject = {"mode": "the model's mode", "parallel": "the parallel wrapper"}.get(name, name)
-            yield Change("model-changed", f"{subject} is {pair.versus(*values)}", _SAME_PATH, location, explains)
+            yield ConfigChange("model-changed", f"{subject} is {pair.versus(*values)}", _SAME_PATH, location, explains)
     switches = mine.switches, theirs.switches
     if flipped := sorted((switches[0].keys() ^ switches[1].keys()) - {"training"}):
         states = ["on" if flipped[0] in side else "off" for side in switches]
         what = f"the modules' `{flipped[0]}` is {pair.versus(*states)}"
         if flipped[1:]:
             what += f", and they also differ in {listing(flipped[1:])}"
-        yield Change("model-changed", what, _SAME_PATH, location, (ACTIVATIONS,), is_doubtful=True)
+        yield ConfigChange("model-changed", what, _SAME_PATH, location, (ACTIVATIONS,), is_doubtful=True)
 
 
-def _parameter_changes(pair: Pair, mine: ModelMakeup, theirs: ModelMakeup) -> Iterator[tuple[str, str, str]]:
+def _parameter_changes(pair: RunPair, mine: ModelMakeup, theirs: ModelMakeup) -> Iterator[tuple[str, str, str]]:
     """Each in words, with its details and its fix."""
     if len(mine.ties) < len(theirs.ties):
         names = next((names for names in theirs.ties if names not in mine.ties), theirs.ties[-1])
@@ -278,11 +278,11 @@ class _Replaced(NamedTuple):
     is_doubtful: bool
 
 
-def overwritten_settings(pair: Pair) -> Iterator[Change]:
+def overwritten_settings(pair: RunPair) -> Iterator[ConfigChange]:
     """Those that the run's script chose, that its load replaced, and that its steps then used."""
-    makeup = pair.run.last(TrainingConfig)
+    config = pair.run.last(TrainingConfig)
     partners = {mine.identity: theirs for mine, theirs in pair.optimizers()}
-    for optimizer in makeup.optimizers if makeup else ():
+    for optimizer in config.optimizers if config else ():
         loads = [load for load in pair.run.all(OptimizerLoad) if load.identity == optimizer.identity]
         replaced = list(_replaced(optimizer, loads, partners.get(optimizer.identity))) if loads else []
         if not replaced:
@@ -292,7 +292,7 @@ def overwritten_settings(pair: Pair) -> Iterator[Change]:
         wanted = ", ".join(f"{item.key}={item.wanted!r}" for item in items)
         saved = ", ".join(f"{item.key}={item.saved!r}" for item in items)
         keys = ", ".join(f'"{item.key}"' for item in items)
-        yield Change(
+        yield ConfigChange(
             "settings-overwritten",
             f"the load at {loads[-1].location} replaced {optimizer.kind}'s {wanted} with the saved {saved}",
             "To keep the script's values, put them into the saved param_groups before the load, or use "
@@ -345,7 +345,7 @@ def _same(a: Setting, b: Setting) -> bool:
     return a == b or (a in (None, False) and b in (None, False))
 
 
-def _other_settings(pair: Pair) -> Iterator[Change]:
+def _other_settings(pair: RunPair) -> Iterator[ConfigChange]:
     """Switches that differ between the runs, whatever the reason. They can explain a difference in memory."""
     for mine, theirs in pair.optimizers():
         groups = zip(mine.groups, theirs.groups, strict=False)
@@ -357,7 +357,7 @@ def _other_settings(pair: Pair) -> Iterator[Change]:
         }
         if differing:
             sides = [listing(f"{key}={values[side]!r}" for key, values in differing.items()) for side in (0, 1)]
-            yield Change(
+            yield ConfigChange(
                 "settings-overwritten",
                 f"{mine.kind} has {pair.versus(*sides)}",
                 "Give the optimizer the same settings in both runs, and set them again after any load.",

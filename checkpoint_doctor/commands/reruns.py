@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ..analysis.comparability import loss_gap, outcome
+from ..analysis.comparability import outcome
 from ..analysis.processes import is_on_gpu, training_processes
+from ..analysis.step_diff import LOSS_NOISE, loss_gap
 from ..fixes.fix import Fix
 from ..launch.recorded import Run
 
@@ -12,8 +13,6 @@ from ..launch.recorded import Run
 _NOISE_FACTOR = 10
 # GPU kernels add in any order, and two runs can agree to the last bit by chance.
 _LEAST_GPU_NOISE = 1e-6
-# What the same arithmetic in another order may add up to, over the first steps.
-_ROUNDING = 1e-3
 
 
 @dataclass
@@ -37,7 +36,7 @@ class Reruns:
         gap = loss_gap(self._original.recording, run.recording) if rerun.status == "ok" else None
         if gap == 0:
             rerun.same_losses = True
-        elif gap and not (fix.changes_rounding and gap <= _ROUNDING) and gap > self._allowed_gap():
+        elif gap and not (fix.changes_rounding and gap <= LOSS_NOISE) and gap > self._allowed_gap():
             rerun.same_losses = False
             rerun.status, rerun.reason = "failed", f"it changed the losses, by up to {gap:.2g} of their value"
         return rerun

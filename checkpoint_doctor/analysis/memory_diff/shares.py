@@ -21,7 +21,7 @@ from ...recording.memory_events import (
     Ledger,
 )
 from ...recording.reader import Process
-from ..config_diff import Change, Pair, changes_between
+from ..config_diff import ConfigChange, RunPair, changes_between
 from ..processes import checkpoint_loads, is_on_gpu, noticeable_bytes
 from .start_up import STATE_TWICE_FIX, replaced_state, second_state, state_beside_loaded, state_twice
 from .subtraction import BUCKETS, PASSING, UNOWNED, entries_at_peak, ledger_of, subtract, with_buckets_named
@@ -48,7 +48,7 @@ class Share:
     location: str | None = None
     holder: str | None = None
     # The change of set-up that accounts for it.
-    change: Change | None = None
+    change: ConfigChange | None = None
     category: str | None = None
     # Its holder keeps tensors from step to step in one run, and none in the other.
     is_one_sided: bool = False
@@ -62,7 +62,7 @@ class Share:
         return finding(self.code, message, self.fix, self.bytes, self.location, self.holder)
 
 
-def shares_between(pair: Pair, peaks: Peaks, baseline_peaks: Peaks) -> list[Share]:
+def shares_between(pair: RunPair, peaks: Peaks, baseline_peaks: Peaks) -> list[Share]:
     """They add up to the difference between the two runs' highest points."""
     tops = _highest_span(peaks), _highest_span(baseline_peaks)
     span = EVALUATION if tops == (EVALUATION, EVALUATION) and ledger_of(pair.run, EVALUATION) else TRAINING
@@ -75,7 +75,7 @@ def shares_between(pair: Pair, peaks: Peaks, baseline_peaks: Peaks) -> list[Shar
     return sorted((share for share in shares if share.bytes), key=lambda share: -share.bytes)
 
 
-def shares_until_failure(pair: Pair, peaks: Peaks, baseline_peaks: Peaks) -> list[Share]:
+def shares_until_failure(pair: RunPair, peaks: Peaks, baseline_peaks: Peaks) -> list[Share]:
     """What a run that ran out of memory, or raised, held beyond the baseline. It may not have reached its peak."""
     if not baseline_peaks.get(TRAINING) or not ledger_of(pair.baseline, TRAINING):
         return []
@@ -92,11 +92,11 @@ def shares_until_failure(pair: Pair, peaks: Peaks, baseline_peaks: Peaks) -> lis
     return [share for share in shares if share.bytes > 0 and share.code != "unexplained"]
 
 
-def _bytes_only_at_startup(pair: Pair) -> int:
+def _bytes_only_at_startup(pair: RunPair) -> int:
     return sum(entry.bytes for entry in _only_at_startup(pair))
 
 
-def _only_at_startup(pair: Pair) -> list[Entry]:
+def _only_at_startup(pair: RunPair) -> list[Entry]:
     """What the run had at its start-up's peak, and the baseline did not have at its own."""
     mine, theirs = ledger_of(pair.run, STARTUP), ledger_of(pair.baseline, STARTUP)
     left = subtract(mine.entries, theirs.entries if theirs else []) if mine else []
@@ -107,7 +107,7 @@ def _highest_span(peaks: Peaks) -> str:
     return max(_SPANS, key=lambda span: peaks.get(span, 0))
 
 
-def shares_in(span: str, pair: Pair, peak: int, baseline_peak: int) -> list[Share]:
+def shares_in(span: str, pair: RunPair, peak: int, baseline_peak: int) -> list[Share]:
     """They add up to the difference between the peaks of one span."""
     mine, theirs = ledger_of(pair.run, span), ledger_of(pair.baseline, span)
     if mine is None or theirs is None:
@@ -130,7 +130,7 @@ def _has_state(ledger: Ledger | None) -> bool:
     return ledger is not None and any(entry.category == OPTIMIZER_STATE for entry in ledger.entries)
 
 
-def _as_early_state(share: Share, pair: Pair) -> Share:
+def _as_early_state(share: Share, pair: RunPair) -> Share:
     """For a baseline that peaks before its first update, and makes the same state afterwards."""
     if share.category != OPTIMIZER_STATE or share.change or share.bytes < 0:
         return share
@@ -163,7 +163,7 @@ def unexplained(nbytes: int) -> Share:
     return Share("unexplained", nbytes, "memory that belongs to no tensor that was found", UNEXPLAINED_FIX)
 
 
-def _rest(nbytes: int, pair: Pair) -> Share:
+def _rest(nbytes: int, pair: RunPair) -> Share:
     """For what the measured peaks have beyond their ledgers."""
     process, name = (pair.run, pair.run_name) if nbytes > 0 else (pair.baseline, pair.baseline_name)
     if step := _later_peak(process):
@@ -197,7 +197,7 @@ def _group_of(entry: Entry) -> tuple[object, ...]:
     return (entry.category, entry.load, entry.holder or entry.location, entry.bytes > 0)
 
 
-def _shares_of(entries: list[Entry], pair: Pair, changes: list[Change]) -> Iterator[Share]:
+def _shares_of(entries: list[Entry], pair: RunPair, changes: list[ConfigChange]) -> Iterator[Share]:
     nbytes = sum(entry.bytes for entry in entries)
     main = max(entries, key=lambda entry: entry.bytes if nbytes > 0 else -entry.bytes)
     if main.category == UNOWNED:
@@ -218,13 +218,13 @@ def _shares_of(entries: list[Entry], pair: Pair, changes: list[Change]) -> Itera
         yield _plain_share(main, nbytes, pair)
 
 
-def _bucket_share(nbytes: int, pair: Pair) -> Share:
+def _bucket_share(nbytes: int, pair: RunPair) -> Share:
     what = f"{pair.run_name if nbytes > 0 else pair.baseline_name} has more in DDP's gradient buckets"
     fix = "They are as large as the trained parameters. Check that both runs use DDP, and train the same parameters."
     return Share("ddp-buckets", nbytes, what, fix, category=BUCKETS)
 
 
-def _accounts_for(change: Change, entry: Entry, pair: Pair) -> bool:
+def _accounts_for(change: ConfigChange, entry: Entry, pair: RunPair) -> bool:
     if change.code == "orphan-state" and entry.bytes < 0:
         return False
     # Without a history, all that a step makes is one entry.
@@ -240,7 +240,7 @@ def _noun(entry: Entry) -> str:
     return entry.category.replace("_", " ")
 
 
-def _plain_share(main: Entry, nbytes: int, pair: Pair) -> Share:
+def _plain_share(main: Entry, nbytes: int, pair: RunPair) -> Share:
     """For bytes that no change of set-up accounts for. `main` is the largest of their entries."""
     process, name = (pair.run, pair.run_name) if nbytes > 0 else (pair.baseline, pair.baseline_name)
     location = location_of(main, process)
@@ -283,7 +283,7 @@ def _fix_for(entry: Entry) -> str:
     return f"If training does not need `{entry.holder}`, release it after its last use, or keep it on the CPU."
 
 
-def startup_share(pair: Pair, nbytes: int) -> Share:
+def startup_share(pair: RunPair, nbytes: int) -> Share:
     """For the bytes by which start-up peaks above training."""
     if nbytes < 0:
         return Share("load-peak", nbytes, f"{pair.baseline_name}'s start-up peaks higher than its training", "")
@@ -304,7 +304,7 @@ def startup_share(pair: Pair, nbytes: int) -> Share:
     return Share("load-peak", nbytes, what, fix, location_of(main, pair.run), main.holder)
 
 
-def _first_step_share(pair: Pair, nbytes: int) -> Share:
+def _first_step_share(pair: RunPair, nbytes: int) -> Share:
     """For the bytes by which a run peaks above its later steps, between its first forward pass and its first update."""
     process, name = (pair.run, pair.run_name) if nbytes > 0 else (pair.baseline, pair.baseline_name)
     first, later = ledger_of(process, FIRST_STEP), ledger_of(process, TRAINING)
@@ -320,7 +320,7 @@ def _first_step_share(pair: Pair, nbytes: int) -> Share:
     return Share("extra-tensors", nbytes, what, fix, location_of(left[0], process), left[0].holder)
 
 
-def _evaluation_share(pair: Pair, nbytes: int, peaks: Peaks, baseline_peaks: Peaks) -> Share:
+def _evaluation_share(pair: RunPair, nbytes: int, peaks: Peaks, baseline_peaks: Peaks) -> Share:
     """For the bytes by which an evaluation peaks above training."""
     process, name = (pair.run, pair.run_name) if nbytes > 0 else (pair.baseline, pair.baseline_name)
     what = f"{name}'s evaluation peaks higher than its training"

@@ -12,7 +12,7 @@ from ...base.text import capitalised, format_size, listing
 from ...recording.events import CheckpointHolder, Load, OutOfMemory, Retained, Setup, Split, Startup, StateLoad, Step
 from ...recording.memory_events import CHECKPOINT, GRADIENTS, OTHER, STARTUP, TRAINING, TrainingConfig
 from ...recording.reader import Process
-from ..config_diff import Pair, changes_between
+from ..config_diff import RunPair, changes_between
 from ..memory_diff.shares import Share
 from ..memory_diff.start_up import (
     STATE_TWICE_FIX,
@@ -43,7 +43,7 @@ RUN_FIX = "Start the command with ckpt-doctor run, which keeps a loaded tensor o
 class Resume:
     """One rank of a run, with what a comparison has shown of it."""
 
-    pair: Pair
+    pair: RunPair
     # Of the difference between the two peaks.
     shares: Sequence[Share] = ()
     # Whether it takes more memory than the baseline.
@@ -69,7 +69,7 @@ def load_findings(ranks: list[Resume]) -> list[Finding]:
 
 
 def _of_rank(resume: Resume) -> Iterator[Finding]:
-    process, baseline = resume.pair.run, Resume(Pair(resume.pair.baseline))
+    process, baseline = resume.pair.run, Resume(RunPair(resume.pair.baseline))
     has_loaded = checkpoint_loads(process) or process.last(StateLoad)
     changes = list(change_findings(resume.pair, resume.shares)) if has_loaded or resume.has_baseline else []
     yield from changes
@@ -90,7 +90,7 @@ def _as_shared(item: Finding) -> Finding:
     return dataclasses.replace(item, severity="info", message=f"{item.message} The fresh run does this too.")
 
 
-def change_findings(pair: Pair, shares: Sequence[Share]) -> Iterator[Finding]:
+def change_findings(pair: RunPair, shares: Sequence[Share]) -> Iterator[Finding]:
     """Each change of set-up, with what it does to the peak."""
     for change in changes_between(pair):
         cost = sum(share.bytes for share in shares if share.change == change)
@@ -163,8 +163,8 @@ def _who_loaded(process: Process, load: Load) -> str:
 def _checkpoint_retained(resume: Resume) -> Iterator[Finding]:
     process = resume.pair.run
     least = noticeable_bytes(process)
-    ledger, makeup = ledger_of(process, TRAINING), process.last(TrainingConfig)
-    optimizers = len(makeup.optimizers) if makeup else 1
+    ledger, config = ledger_of(process, TRAINING), process.last(TrainingConfig)
+    optimizers = len(config.optimizers) if config else 1
     for kept in _retentions(process):
         entries = [entry for entry in (ledger.entries if ledger else ()) if entry.load == kept.load.number]
         # Tensors that the script writes to, such as an EMA's, are live state that came from the file.

@@ -10,7 +10,7 @@ from ...base.text import MIB, capitalised, counted, first_sentences, format_size
 from ...recording.events import Census, Ending, Exit, Fault, OutOfMemory, Setup, Split, Step
 from ...recording.memory_events import EvaluationBatches, Garbage
 from ...recording.reader import Process, Recording
-from ..config_diff import Pair
+from ..config_diff import RunPair
 from ..growth import findings as growth_findings
 from ..growth.largest import largest_holder
 from ..growth.trends import ENOUGH_STEPS
@@ -48,7 +48,7 @@ def diagnose_run(recording: Recording) -> RunReport:
         environment=dict(setup.environment) if setup else {},
     )
     by_rank = [(rank.rank, _checked(process, rank)) for process, rank in zip(processes, ranks, strict=True)]
-    findings = load_findings([Resume(Pair(process)) for process in processes])
+    findings = load_findings([Resume(RunPair(process)) for process in processes])
     findings += [*over_ranks(by_rank), *training_findings.rank_imbalance(ranks)]
     if setup and ranks and ranks[0].batch_size:
         result.global_batch_size = _global_batch(ranks, setup.world_size)

@@ -11,9 +11,8 @@ from dataclasses import dataclass
 from ...base.dtypes import is_floating
 from ...recording.events import Place
 from ...recording.state_events import CHANGE, OWNER_MARK, VARIABLE, FileUse, Inventory, Save, Value
-from .followed import Followed
-from .naming import Entry, Key, state_of
-from .state import DETACHED, Pair, Unlike, differs_in
+from ..training_state import Key, NamedValue, TrackedRun, differs_in, state_of
+from .state import DETACHED, Mismatch, ValuePair
 from .suspects import is_counting
 
 NEVER_SAVED, NEVER_LOADED, SAVED_WRONGLY = "never-saved", "never-loaded", "saved-wrongly"
@@ -34,7 +33,7 @@ _COARSEST_ROUNDING = 2**-8
 class Cause:
     name: str
     # The value that shows it.
-    pair: Pair
+    pair: ValuePair
     place: Place
     # Where it was loaded before it was overwritten.
     loaded_at: Place | None = None
@@ -48,8 +47,8 @@ class _Change:
     value: Value | None
 
 
-class Evidence:
-    def __init__(self, fresh: Followed, resumed: Followed, saves: list[Save]) -> None:
+class CauseFinder:
+    def __init__(self, fresh: TrackedRun, resumed: TrackedRun, saves: list[Save]) -> None:
         """`saves` are those of all ranks."""
         self.fresh, self.resumed, self.saves = fresh, resumed, saves
         self.save_place: Place = fresh.save or next(iter(saves), Place())
@@ -77,26 +76,26 @@ class Evidence:
         places = [after.place for before, after in steps if aspect(before.value) != aspect(after.value)]
         return places[-1] if places else None
 
-    def restored_at(self, pair: Pair) -> Place | None:
+    def restored_at(self, pair: ValuePair) -> Place | None:
         """The line after which the value was right, if it ever was."""
         right = {pair.fresh.value.digest, self._at_save(pair).digest}
         changes = self._history.get(pair.key, [])[1:]
         return next((change.place for change in changes if change.value and change.value.digest in right), None)
 
-    def set_to_other_saved_value(self, pair: Pair) -> Place | None:
+    def set_to_other_saved_value(self, pair: ValuePair) -> Place | None:
         """The line that gave it a value from the save, though not its own."""
         changes = self._history.get(pair.key, [])[1:]
         saved = (item for item in changes if item.value and self._is_saved(item.value, pair.fresh))
         return next((change.place for change in saved), None)
 
-    def _began_right(self, pair: Pair) -> bool:
+    def _began_right(self, pair: ValuePair) -> bool:
         first = self._history[pair.key][0].value
         return first is not None and first.digest == pair.fresh.value.digest
 
-    def _at_save(self, pair: Pair) -> Value:
+    def _at_save(self, pair: ValuePair) -> Value:
         return self.fresh.at_save.get(pair.key, pair.fresh).value
 
-    def was_saved(self, pair: Pair) -> bool:
+    def was_saved(self, pair: ValuePair) -> bool:
         """A count is often saved as that of the next step."""
         values = [self._at_save(pair), *([pair.fresh.value] if pair.fresh.value.digest.isdecimal() else [])]
         return any(self._is_saved(value, pair.fresh) for value in values)
@@ -105,7 +104,7 @@ class Evidence:
         """The digests that the resumed run gave a value, from its first load until its first step."""
         return {change.value.digest for change in self._history.get(key, [])[1:] if change.value}
 
-    def _is_saved(self, value: Value, entry: Entry) -> bool:
+    def _is_saved(self, value: Value, entry: NamedValue) -> bool:
         places = [key.rpartition(OWNER_MARK) for save in self.saves for key in save.contents.get(value.digest, ())]
         is_rare = value.digest not in _COMMON_DIGESTS
         if value.digest.startswith("#") and is_rare:
@@ -115,43 +114,43 @@ class Evidence:
         word = entry.last_word.lower().strip("_")
         return any(_are_alike(word, key) if key else is_rare for key in keys)
 
-    def cause_of(self, unlike: Unlike) -> Cause:
+    def cause_of(self, mismatch: Mismatch) -> Cause:
         """The one that most of its values have. Tensors are surer evidence than numbers."""
-        tensors = [pair for pair in unlike.pairs if pair.fresh.value.digest.startswith("#")]
-        causes = [self._cause(pair) for pair in tensors or unlike.pairs]
+        tensors = [pair for pair in mismatch.pairs if pair.fresh.value.digest.startswith("#")]
+        causes = [self._cause(pair) for pair in tensors or mismatch.pairs]
         most_common = collections.Counter(cause.name for cause in causes).most_common(1)[0][0]
         return max((cause for cause in causes if cause.name == most_common), key=lambda cause: underflows(cause.pair))
 
-    def went_on_counting(self, pair: Pair) -> bool:
+    def went_on_counting(self, pair: ValuePair) -> bool:
         """Whether it is a count that both runs have raised from its saved value, only not equally far."""
         saved, resumed = self._at_save(pair).digest, pair.resumed_value
         if resumed is None or saved in ("0", pair.fresh.value.digest) or not is_counting([saved, resumed.digest]):
             return False
         return self.was_saved(pair) or self.restored_at(pair) is not None
 
-    def is_partly_restored(self, unlike: Unlike) -> bool:
+    def is_partly_restored(self, mismatch: Mismatch) -> bool:
         """Whether other trained values under the same name did arrive."""
-        inside = (f"{unlike.name}.", f"{unlike.name}[")
+        inside = (f"{mismatch.name}.", f"{mismatch.name}[")
         return any(
             entry.value.stepped and entry.name.startswith(inside) and self.fresh.changes_in_training(key)
             for key, entry in self.fresh.first.items()
             if not differs_in(key, self.fresh.first, self.resumed.first)
         )
 
-    def spoiled_source(self, unlike: Unlike) -> Unlike | None:
+    def spoiled_source(self, mismatch: Mismatch) -> Mismatch | None:
         """The container from which the fresh run took these values after its save, if the resume damaged that."""
-        taken = [pair for pair in unlike.pairs if self._at_save(pair).digest != pair.fresh.value.digest]
+        taken = [pair for pair in mismatch.pairs if self._at_save(pair).digest != pair.fresh.value.digest]
         digests = {pair.fresh.value.digest for pair in taken} - _COMMON_DIGESTS
         pairs = [
-            Pair(key, entry, self.resumed.first[key])
+            ValuePair(key, entry, self.resumed.first[key])
             for key, entry in self.fresh.at_save.items()
             if entry.value.incidental and entry.value.shape and entry.value.digest in digests
             if key in self.resumed.first and differs_in(key, self.fresh.at_save, self.resumed.first)
         ]
-        source = Unlike(unlike.kind, [pair for pair in pairs if pair.key[0] == pairs[0].key[0]])
+        source = Mismatch(mismatch.kind, [pair for pair in pairs if pair.key[0] == pairs[0].key[0]])
         return source if pairs and self.cause_of(source).name == OVERWRITTEN else None
 
-    def _cause(self, pair: Pair) -> Cause:
+    def _cause(self, pair: ValuePair) -> Cause:
         at_save, resumed = self._at_save(pair), pair.resumed_value
         changed_at = self.last_change(pair.key, lambda value: value and value.digest)
         restored_at = self.restored_at(pair)
@@ -179,20 +178,20 @@ class Evidence:
             return Cause(LOADED_WRONGLY, pair, changed_at)
         return Cause(NEVER_SAVED, pair, self.save_place)
 
-    def _line_that_trains(self, pair: Pair) -> Place:
+    def _line_that_trains(self, pair: ValuePair) -> Place:
         """No line was seen to change it, so the one that was still running did. A setting may change in the step."""
         stretch = self.resumed.stretch
         if stretch is None or pair.fresh.value.kind == "optimizer-settings":
             return Place()
         return Place(location=stretch.called_from)
 
-    def _bound_anew(self, pair: Pair) -> Key | None:
+    def _bound_anew(self, pair: ValuePair) -> Key | None:
         """Where a trained tensor's name now leads to the right values, in a tensor that its optimizer does not have."""
         name, right = pair.fresh.value.known_as, {pair.fresh.value.digest, self._at_save(pair).digest}
         loose = ((key, entry) for key, entry in self.resumed.first.items() if name and entry.value.incidental)
         return next((key for key, entry in loose if entry.name == name and entry.value.digest in right), None)
 
-    def _wrong_value(self, pair: Pair, resumed: Value, changed_at: Place | None, was_saved: bool) -> Cause | None:
+    def _wrong_value(self, pair: ValuePair, resumed: Value, changed_at: Place | None, was_saved: bool) -> Cause | None:
         narrow = next((save.narrow[resumed.digest] for save in self.saves if resumed.digest in save.narrow), None)
         if resumed.digest.startswith("#") and _is_rounded(self._at_save(pair), resumed):
             if narrow and (original := self._in_a_running_module(resumed.digest)):
@@ -219,26 +218,26 @@ class Evidence:
             return Cause(NEVER_SAVED, pair, self.save_place, detail=other.name)
         return Cause(SAVED_WRONGLY, pair, self.save_place, detail=other.name if other else "")
 
-    def _in_a_running_module(self, digest: str) -> Entry | None:
+    def _in_a_running_module(self, digest: str) -> NamedValue | None:
         running = {key for key, entry in self.fresh.at_update.items() if entry.holder.ran}
         return next(
             (entry for key, entry in self.fresh.first.items() if key in running and entry.value.digest == digest), None
         )
 
-    def _was_saved_in_its_place(self, other: Entry, pair: Pair) -> bool:
+    def _was_saved_in_its_place(self, other: NamedValue, pair: ValuePair) -> bool:
         """As an average is for the model, or one model for both. Otherwise the resume only copies the other's entry."""
         if pair.fresh.value.stepped and not other.value.stepped:
             return True
         key_lists = (save.contents.get(other.value.digest, []) for save in self.saves)
         return any(len(set(keys)) < len(keys) for keys in key_lists)
 
-    def _is_in_a_loaded_file(self, pair: Pair) -> bool:
+    def _is_in_a_loaded_file(self, pair: ValuePair) -> bool:
         """Saved values are not recorded by file, so this is sure only where every file was read."""
         read = {use.path for use in self.resumed.process.all(FileUse) if use.is_saved}
         suffixes = {path.rpartition(".")[2] for path in read}
         return all(file in read for save in self.saves for file in save.files if file.rpartition(".")[2] in suffixes)
 
-    def _loaded_elsewhere(self, pair: Pair) -> Cause | None:
+    def _loaded_elsewhere(self, pair: ValuePair) -> Cause | None:
         """Into an object that was then replaced under another name, or into the wrong one."""
         value = self._at_save(pair)
         if not value.digest.startswith("#") or value.digest in _COMMON_DIGESTS or pair.fresh.holder.role == VARIABLE:
@@ -282,6 +281,6 @@ def _is_rounded(exact: Value, rounded: Value) -> bool:
     return all(math.isclose(a, b, rel_tol=_COARSEST_ROUNDING, abs_tol=smallest) for a, b in pairs)
 
 
-def underflows(pair: Pair) -> int:
+def underflows(pair: ValuePair) -> int:
     """How many of the sampled elements became zero."""
     return sum(a != 0 and b == 0 for a, b in _samples(pair.fresh.value, pair.resumed_value))

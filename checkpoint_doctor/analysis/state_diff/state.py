@@ -1,6 +1,7 @@
-"""Subtracts the resumed run's state from the fresh run's, as the first step after the save begins.
+"""Compares the resumed run's state with the fresh run's, as the first step after the save begins.
 
-What is left is either training state by its nature, or a suspect that only its effect can convict.
+A value that differs is lost if it is training state by its nature. Any other is a suspect, until a trial shows whether
+training depends on it.
 """
 
 import itertools
@@ -9,8 +10,16 @@ from dataclasses import dataclass, field
 
 from ...recording import state_events as events
 from ...recording.state_events import Value
-from .followed import Followed
-from .naming import Entry, Key, State
+from ..training_state import (
+    Key,
+    NamedValue,
+    State,
+    TrackedRun,
+    differs_in,
+    last_shared_states,
+    shadow_keys,
+    without_items,
+)
 
 # First causes first: what is wrong with the set-up, then the state in the order in which a step uses it.
 KINDS = (
@@ -31,14 +40,13 @@ OTHER_OPTIMIZER = "other-optimizer"
 # Torch's schedulers work these out again, or only warn with them.
 _SCHEDULER_SCRATCH = ("_step_count", "_last_lr", "_get_lr_called_within_step", "_is_initial", "verbose")
 _NUMBER = re.compile(r"-?\d[\d.e+-]*")
-_ITEMS = re.compile(r"(\[[^\[\]]*\])+$")
 
 
 @dataclass
-class Pair:
+class ValuePair:
     key: Key
-    fresh: Entry
-    resumed: Entry | None
+    fresh: NamedValue
+    resumed: NamedValue | None
 
     @property
     def resumed_value(self) -> Value | None:
@@ -46,11 +54,11 @@ class Pair:
 
 
 @dataclass
-class Unlike:
+class Mismatch:
     """Values of one holder that differ, and that have one fix."""
 
     kind: str
-    pairs: list[Pair] = field(default_factory=list)
+    pairs: list[ValuePair] = field(default_factory=list)
     # For the kind "structure".
     change: str = ""
 
@@ -73,52 +81,43 @@ class Unlike:
         paths = [re.findall(r"\[[^\[\]]*\]|\.?[^.\[]+", pair.fresh.name) for pair in self.pairs]
         shared = itertools.takewhile(lambda parts: len(set(parts)) == 1, zip(*paths, strict=False))
         # Tensors that are trained outside any module have names of their own, which need share nothing.
-        fallback = _ITEMS.sub("", first.name) if first.value.known_as else first.holder.name
+        fallback = without_items(first.name) if first.value.known_as else first.holder.name
         return ("" if self.kind == "scaler" else "".join(parts[0] for parts in shared)) or fallback
 
 
 @dataclass
-class Subtraction:
-    lost: list[Unlike]
-    suspects: list[Unlike]
+class StateDiff:
+    lost: list[Mismatch]
+    suspects: list[Mismatch]
     # Numbers that differ, but that training never changes. Most come from the command line.
-    constants: list[Unlike]
+    constants: list[Mismatch]
     # Of samplers, data sets and loaders.
-    positions: list[Unlike]
+    positions: list[Mismatch]
     # Those that differ and that the fresh run draws from.
-    generators: list[Unlike]
+    generators: list[Mismatch]
     # The other generators that differ.
-    idle_generators: list[Unlike]
+    idle_generators: list[Mismatch]
     # Modules that differ, but that neither run nor change.
-    unused: list[Unlike]
+    unused: list[Mismatch]
 
 
-def differs(a: Value, b: Value) -> bool:
-    return a.digest != b.digest or (a.digest.startswith("#") and a.shape != b.shape)
-
-
-def differs_in(key: Key, fresh: State, resumed: State) -> bool:
-    return key in fresh and (key not in resumed or differs(fresh[key].value, resumed[key].value))
-
-
-class _Subtractor:
-    def __init__(self, fresh: Followed, resumed: Followed) -> None:
+class _StateDiffer:
+    def __init__(self, fresh: TrackedRun, resumed: TrackedRun) -> None:
         self.fresh, self.resumed = fresh, resumed
         self.has_updates = bool(fresh.at_update and resumed.at_update)
-        last = max(fresh.after.keys() & resumed.after.keys(), default=0)
-        self.last = fresh.after.get(last, {}), resumed.after.get(last, {})
+        self.last = last_shared_states(fresh, resumed)
         self.shadows = shadow_keys(fresh)
         self.resumed_holders = {holder for holder, _ in resumed.first}
         self.in_use = {key[0] for key, entry in (fresh.at_update or fresh.first).items() if _is_in_use(entry)}
         self.rates_differ = any(a.rates != b.rates for a, b in zip(fresh.updates, resumed.updates, strict=False))
-        self.groups: dict[tuple[str, ...], Unlike] = {}
+        self.groups: dict[tuple[str, ...], Mismatch] = {}
 
-    def subtract(self) -> Subtraction:
+    def diff(self) -> StateDiff:
         for key, entry in self.fresh.first.items():
             if entry.value.kind == "optimizer-settings":
                 self._setting(key)
             elif differs_in(key, self.fresh.first, self.resumed.first):
-                self._value(Pair(key, entry, self.resumed.first.get(key)))
+                self._value(ValuePair(key, entry, self.resumed.first.get(key)))
             elif entry.value.kind == "optimizer-state":
                 self._state_dtype(key)
         at_update = self.fresh.at_update, self.resumed.at_update
@@ -126,14 +125,14 @@ class _Subtractor:
         lost = [item for item in lost if item.holder in self.in_use] + _idle_schedulers(*self.last)
         lost = _without_consequences(lost + self._of("lost"))
         others = ("suspect", "constant", "position", "generator", "idle generator", "unused")
-        return Subtraction(lost, *map(self._of, others))
+        return StateDiff(lost, *map(self._of, others))
 
-    def _of(self, verdict: str) -> list[Unlike]:
+    def _of(self, verdict: str) -> list[Mismatch]:
         found = [group for name, group in self.groups.items() if name[0] == verdict]
         return sorted(found, key=lambda group: KINDS.index(group.kind))
 
-    def _add(self, verdict: str, kind: str, pair: Pair, part: str = "") -> None:
-        self.groups.setdefault((verdict, kind, pair.key[0], part), Unlike(kind)).pairs.append(pair)
+    def _add(self, verdict: str, kind: str, pair: ValuePair, part: str = "") -> None:
+        self.groups.setdefault((verdict, kind, pair.key[0], part), Mismatch(kind)).pairs.append(pair)
 
     def _setting(self, key: Key) -> None:
         """Many scripts set the learning rate just before the update, so that is where settings count."""
@@ -145,7 +144,7 @@ class _Subtractor:
         # Only schedulers read this one, and they are compared themselves. Another optimizer's turn may come later.
         is_set_later = self.has_updates and fresh[key].last_word == "lr" and not self.rates_differ
         if fresh[key].last_word != "initial_lr" and not (is_set_later and len(self.fresh.updates) > 1):
-            self._add("lost", "optimizer-settings", Pair(key, fresh[key], resumed[key]))
+            self._add("lost", "optimizer-settings", ValuePair(key, fresh[key], resumed[key]))
 
     def _state_dtype(self, key: Key) -> None:
         """State may be converted or moved as late as the first update, so the next pass shows what it became."""
@@ -156,9 +155,9 @@ class _Subtractor:
         if fresh and resumed and fresh.value.shape:
             is_moved = failed and fresh.value.device != resumed.value.device
             if is_moved or fresh.value.dtype != resumed.value.dtype:
-                self._add("lost", "optimizer-state", Pair(key, fresh, resumed))
+                self._add("lost", "optimizer-state", ValuePair(key, fresh, resumed))
 
-    def _value(self, pair: Pair) -> None:
+    def _value(self, pair: ValuePair) -> None:
         key, entry = pair.key, pair.fresh
         if entry.value.kind == "rng":
             was_drawn_from = self.fresh.changes_in_stretch(key) or differs_in(key, self.fresh.at_save, self.fresh.first)
@@ -180,11 +179,11 @@ class _Subtractor:
         """What the step itself puts right before it updates anything was never lost."""
         return not self.has_updates or differs_in(key, self.fresh.at_update, self.resumed.at_update)
 
-    def _incidental(self, pair: Pair) -> None:
+    def _incidental(self, pair: ValuePair) -> None:
         key, entry, role = pair.key, pair.fresh, pair.fresh.holder.role
         lasts = differs_in(key, *self.last) and key in self.last[1]
         changes = self.fresh.changes_in_training(key)
-        part = "training" if entry.last_word == "training" else _ITEMS.sub("", key[1])
+        part = "training" if entry.last_word == "training" else without_items(key[1])
         if key in self.shadows and lasts and (pair.resumed or role != events.VARIABLE):
             self._add("lost", "weights", pair, part)
         elif pair.resumed is None:
@@ -205,57 +204,40 @@ class _Subtractor:
             self._add("constant", "attribute", pair, key[1])
 
 
-def subtract(fresh: Followed, resumed: Followed) -> Subtraction:
-    return _Subtractor(fresh, resumed).subtract()
+def diff_states(fresh: TrackedRun, resumed: TrackedRun) -> StateDiff:
+    return _StateDiffer(fresh, resumed).diff()
 
 
-def _is_in_use(entry: Entry) -> bool:
+def _is_in_use(entry: NamedValue) -> bool:
     return entry.holder.ran or bool(entry.value.stepped) or entry.holder.role == events.OPTIMIZER
 
 
-def is_schedule(entry: Entry) -> bool:
-    # ExponentialLR only multiplies the optimizer's own rate, whatever it has counted.
+def is_schedule(entry: NamedValue) -> bool:
+    # A scheduler's count is lost without a trial, since a milestone may come after any step that is compared.
+    # ExponentialLR alone never reads its count, so a resume that forgets it is still exact.
     if entry.value.kind != "scheduler" or entry.holder.class_name == "ExponentialLR":
         return False
     return not entry.path.removeprefix(".").startswith(_SCHEDULER_SCRATCH)
 
 
-def shadow_keys(run: Followed) -> set[Key]:
-    """Loose tensors that are shaped like the weights and change as they train, such as an average kept in a dict."""
-    shapes = {tuple(entry.value.shape or ()) for entry in run.first.values() if entry.value.stepped}
-    states = (run.at_start, run.at_save, *run.after.values())
-    copies = {entry.value.digest for state in states for entry in state.values() if not entry.value.incidental}
-    groups: dict[Key, list[Key]] = {}
-    for key, entry in run.first.items():
-        value = entry.value
-        is_like_weights = value.incidental and value.shape and tuple(value.shape) in shapes and key[1].endswith("]")
-        if is_like_weights and value.digest not in copies and run.changes_in_training(key):
-            groups.setdefault((key[0], _ITEMS.sub("", key[1])), []).append(key)
-
-    def covers_the_weights(keys: list[Key]) -> bool:
-        return 2 * len({tuple(run.first[key].value.shape or ()) for key in keys}) > len(shapes)
-
-    return {key for keys in groups.values() if covers_the_weights(keys) for key in keys}
-
-
-def structure_changes(fresh: State, resumed: State) -> list[Unlike]:
-    groups: dict[tuple[str, str], Unlike] = {}
+def structure_changes(fresh: State, resumed: State) -> list[Mismatch]:
+    groups: dict[tuple[str, str], Mismatch] = {}
     holders = {holder for holder, _ in resumed}
     for key, entry in fresh.items():
         if entry.value.trainable is not None and key[0] in holders:
             other = resumed.get(key)
             if change := _structure_change(entry.value, other.value if other else None):
-                group = groups.setdefault((key[0], change), Unlike("structure", change=change))
-                group.pairs.append(Pair(key, entry, other))
+                group = groups.setdefault((key[0], change), Mismatch("structure", change=change))
+                group.pairs.append(ValuePair(key, entry, other))
     return list(groups.values())
 
 
-def _idle_schedulers(fresh: State, resumed: State) -> list[Unlike]:
+def _idle_schedulers(fresh: State, resumed: State) -> list[Mismatch]:
     """Those that set the rates of an optimizer which does not step, such as one that was unpickled with them."""
-    pairs = [Pair(key, entry, resumed.get(key)) for key, entry in fresh.items() if entry.value.drives]
+    pairs = [ValuePair(key, entry, resumed.get(key)) for key, entry in fresh.items() if entry.value.drives]
     idle = [pair for pair in pairs if pair.resumed and not pair.resumed.value.drives]
     # The same optimizer may be idle for another reason, as when a scaler skips its steps.
-    return [Unlike("structure", [pair], OTHER_OPTIMIZER) for pair in idle if differs_in(pair.key, fresh, resumed)]
+    return [Mismatch("structure", [pair], OTHER_OPTIMIZER) for pair in idle if differs_in(pair.key, fresh, resumed)]
 
 
 def _structure_change(fresh: Value, resumed: Value | None) -> str | None:
@@ -270,16 +252,16 @@ def _structure_change(fresh: Value, resumed: Value | None) -> str | None:
     return DTYPE if fresh.dtype != resumed.dtype else None
 
 
-def _without_aliases(lost: list[Unlike]) -> list[Unlike]:
+def _without_aliases(lost: list[Mismatch]) -> list[Mismatch]:
     """Several names may lead to one container of tensors."""
-    first: dict[object, Unlike] = {}
+    first: dict[object, Mismatch] = {}
     for item in lost:
         is_loose = item.kind == "weights" and item.pairs[0].fresh.value.incidental
         first.setdefault(tuple(pair.fresh.value.digest for pair in item.pairs) if is_loose else id(item), item)
     return list(first.values())
 
 
-def _without_consequences(lost: list[Unlike]) -> list[Unlike]:
+def _without_consequences(lost: list[Mismatch]) -> list[Mismatch]:
     """Leaves out what one fix of another loss would also put right."""
     changed = [pair for item in lost if item.change in (DETACHED, SHAPE) for pair in item.pairs]
     changed_keys = {
@@ -297,7 +279,7 @@ def _without_consequences(lost: list[Unlike]) -> list[Unlike]:
     }
     schedulers = [item.pairs[0].fresh.holder.name for item in lost if item.kind == "scheduler"]
 
-    def follows(item: Unlike) -> bool:
+    def follows(item: Mismatch) -> bool:
         if item.kind == "scheduler":
             return any(item.pairs[0].fresh.holder.name.startswith(f"{outer}.") for outer in schedulers)
         return item.kind == "optimizer-settings" and item.holder in empty

@@ -4,10 +4,9 @@ import itertools
 import re
 
 from ...recording.state_events import MODULE, VARIABLE, Value
-from .followed import Followed
-from .naming import Key
-from .state import Pair, Unlike, differs
-from .steps import INPUTS, RATE, STATE, Difference, compare_steps, first_real
+from ..step_diff import INPUTS, RATE, STATE, Difference, compare_steps, first_real
+from ..training_state import Key, TrackedRun, differs
+from .state import Mismatch, ValuePair
 
 # The effect of a value that only ends training sooner or later.
 LENGTH = "length"
@@ -17,7 +16,9 @@ UNKNOWN = "unknown"
 _CONTAINER = re.compile(r"[\d,]+ items?")
 
 
-def worth_a_trial(suspects: list[Unlike], fresh: Followed, differences: list[Difference], drew: bool) -> list[Unlike]:
+def worth_a_trial(
+    suspects: list[Mismatch], fresh: TrackedRun, differences: list[Difference], drew: bool
+) -> list[Mismatch]:
     """`drew` says whether the runs also draw different random numbers."""
     batch_differs = any(item.what == INPUTS and item.in_batch and item.step == 1 for item in differences)
     if not batch_differs and not drew:
@@ -26,30 +27,30 @@ def worth_a_trial(suspects: list[Unlike], fresh: Followed, differences: list[Dif
     return [item for item in suspects if was_carried(item, fresh) and not (batch_differs and is_batch(item, fresh))]
 
 
-def comes_with_the_batch(suspect: Unlike, fresh: Followed) -> bool:
+def comes_with_the_batch(suspect: Mismatch, fresh: TrackedRun) -> bool:
     """As labels do, which the model is not given. Saving one would put only one step right."""
     pair = suspect.pairs[0]
     is_new = bool(fresh.at_save) and not was_carried(suspect, fresh) and fresh.changes_in_stretch(pair.key)
     return pair.fresh.holder.role == VARIABLE and is_new and is_batch(suspect, fresh)
 
 
-def passed_to_the_model(fresh: Followed, resumed: Followed) -> list[Unlike]:
+def passed_to_the_model(fresh: TrackedRun, resumed: TrackedRun) -> list[Mismatch]:
     """State that goes in beside the batch, as a recurrent network's does. A trial's value would come too late."""
     if not (fresh.updates and fresh.updates[0].inputs and resumed.updates and resumed.updates[0].inputs):
         return []
     ours, theirs = (run.updates[0].inputs[0].split(":") for run in (fresh, resumed))
     missing = {digest for digest in ours if digest.startswith("#") and digest not in theirs and ours[0] == theirs[0]}
-    groups: dict[Key, Unlike] = {}
+    groups: dict[Key, Mismatch] = {}
     for key, entry in fresh.first.items():
         saved = fresh.at_save.get(key)
         if entry.value.digest in missing and saved and saved.value.digest == entry.value.digest:
             missing.remove(entry.value.digest)
-            group = groups.setdefault((key[0], key[1].partition("[")[0]), Unlike("attribute"))
-            group.pairs.append(Pair(key, entry, resumed.first.get(key)))
+            group = groups.setdefault((key[0], key[1].partition("[")[0]), Mismatch("attribute"))
+            group.pairs.append(ValuePair(key, entry, resumed.first.get(key)))
     return list(groups.values())
 
 
-def was_carried(suspect: Unlike, fresh: Followed) -> bool:
+def was_carried(suspect: Mismatch, fresh: TrackedRun) -> bool:
     """Whether it was there when the checkpoint was written, or is a counter or a container that fills."""
     key, entry = suspect.pairs[0].key, suspect.pairs[0].fresh
     if is_counting([_as_count(digest) for digest in fresh.digests_of(key)]):
@@ -60,7 +61,7 @@ def was_carried(suspect: Unlike, fresh: Followed) -> bool:
     return saved is not None and not differs(saved.value, entry.value)
 
 
-def is_filled_slowly(suspect: Unlike, fresh: Followed) -> bool:
+def is_filled_slowly(suspect: Mismatch, fresh: TrackedRun) -> bool:
     """Whether the steps keep most of what it holds, as they do of a replay buffer."""
     key = suspect.pairs[0].key
     states = [state for state in (fresh.at_save, *fresh.after.values()) if state]
@@ -91,13 +92,13 @@ def is_counting(digests: list[str | None]) -> bool:
     return all(before <= after for before, after in itertools.pairwise(int(digest or 0) for digest in digests))
 
 
-def is_batch(suspect: Unlike, fresh: Followed) -> bool:
+def is_batch(suspect: Mismatch, fresh: TrackedRun) -> bool:
     size = fresh.updates[0].batch_size
     is_sized = all((pair.fresh.value.shape or [])[:1] == [size] for pair in suspect.pairs)
     return is_sized and suspect.pairs[0].fresh.holder.role != MODULE
 
 
-def effect_of(resumed: Followed, trial: Followed, bit_for_bit: bool) -> str | None:
+def effect_of(resumed: TrackedRun, trial: TrackedRun, bit_for_bit: bool) -> str | None:
     """What a trial's values changed, if anything: "data", "rng", "scheduler", "attribute" or LENGTH."""
     differences = compare_steps(resumed, trial)
     difference = next(iter(differences), None) if bit_for_bit else first_real(differences)
@@ -112,14 +113,14 @@ def effect_of(resumed: Followed, trial: Followed, bit_for_bit: bool) -> str | No
     return "attribute"
 
 
-def comes_closer(fresh: Followed, resumed: Followed, trial: Followed) -> bool:
+def comes_closer(fresh: TrackedRun, resumed: TrackedRun, trial: TrackedRun) -> bool:
     """Whether a trial follows the fresh run for longer than the resume does."""
     before, after = (first_real(compare_steps(fresh, run)) for run in (resumed, trial))
     is_as_long = len(trial.updates) >= len(resumed.updates)
     return before is not None and is_as_long and (after is None or after.step > before.step)
 
 
-def _drew_differently(a: Followed, b: Followed, step: int) -> bool:
+def _drew_differently(a: TrackedRun, b: TrackedRun, step: int) -> bool:
     """Before that step began, as when a counter decides when to evaluate."""
     number = next(number for number, update in enumerate(a.updates) if update.step == step)
     one, other = a.after.get(number, {}), b.after.get(number, {})

@@ -8,8 +8,8 @@ from ...base.text import counted, listing
 from ...recording.events import Place
 from ...recording.state_events import MODULE, OPTIMIZER, SCALER, SCHEDULER, Value
 from . import causes, state
-from .causes import Cause, Evidence
-from .state import Pair, Unlike
+from .causes import Cause, CauseFinder
+from .state import Mismatch, ValuePair
 
 _HAS_STATE_DICT = (MODULE, OPTIMIZER, SCHEDULER, SCALER)
 _NAMED_OTHERS = 3
@@ -55,7 +55,7 @@ class Explained:
     findings: list[Finding]
 
 
-def shown(pair: Pair) -> tuple[str, str]:
+def shown(pair: ValuePair) -> tuple[str, str]:
     """The fresh value and the resumed one, each in a way that shows how it differs from the other."""
     fresh, resumed = pair.fresh.value, pair.resumed_value
     return _shown_beside(fresh, resumed), _shown_beside(resumed, fresh) if resumed else "missing"
@@ -84,88 +84,89 @@ def _at(place: Place | None) -> str:
     return f" at {place.location}" if place and place.location else ""
 
 
-def contrast(unlike: Unlike, pair: Pair) -> str:
-    others = [f"`{other.fresh.name}`" for other in unlike.pairs if other is not pair]
+def contrast(mismatch: Mismatch, pair: ValuePair) -> str:
+    others = [f"`{other.fresh.name}`" for other in mismatch.pairs if other is not pair]
     more = f" The same goes for {listing(others)}." if others else ""
     if len(others) > _NAMED_OTHERS:
-        more = f" {counted(len(unlike.pairs), 'value')} differ in all."
+        more = f" {counted(len(mismatch.pairs), 'value')} differ in all."
     if pair.resumed is None:
         return f"The resumed run has no `{pair.fresh.name}`.{more}"
     fresh, resumed = shown(pair)
     return f"`{pair.fresh.name}` is {resumed} in the resumed run, and {fresh} in the fresh one.{more}"
 
 
-def describe_difference(unlike: Unlike) -> str:
+def describe_difference(mismatch: Mismatch) -> str:
     """With no word of a cause."""
-    pair = unlike.pairs[0]
-    if unlike.change:
-        return _STRUCTURE[unlike.change][0].format(name=f"`{pair.fresh.name}`") + "."
-    return contrast(unlike, pair)
+    pair = mismatch.pairs[0]
+    if mismatch.change:
+        return _STRUCTURE[mismatch.change][0].format(name=f"`{pair.fresh.name}`") + "."
+    return contrast(mismatch, pair)
 
 
-def _structure_text(value: Value | None, change: str) -> str:
+def _structure_text(value: Value | None, change: str, holder: str) -> str:
     if value is None:
         return "missing"
     texts = {
         state.DETACHED: "stepped" if value.stepped else "in no optimizer",
         state.OTHER_OPTIMIZER: f"`{value.digest}`",
-        state.TIES: f"tied to {value.tied_to}" if value.tied_to else "not tied",
+        state.TIES: f"tied to {holder}{value.tied_to}" if value.tied_to else "not tied",
         state.TRAINABLE: "trains" if value.trainable else "frozen",
     }
     return texts.get(change, f"{value.dtype}{value.shape}")
 
 
-def explain_structure(unlike: Unlike, evidence: Evidence) -> Explained:
-    pair = unlike.pairs[0]
-    changed_at = evidence.last_change(pair.key, lambda value: _structure_text(value, unlike.change))
-    place = changed_at or evidence.load_place
-    before, after = (_structure_text(value, unlike.change) for value in (pair.fresh.value, pair.resumed_value))
-    if unlike.change == state.TIES:
-        before, after = (text.replace("tied to ", f"tied to {pair.fresh.holder.name}") for text in (before, after))
-    what, consequence, fix = _STRUCTURE[unlike.change]
-    names = listing((f"`{pair.fresh.name}`" for pair in unlike.pairs), 2)
+def explain_structure(mismatch: Mismatch, finder: CauseFinder) -> Explained:
+    pair = mismatch.pairs[0]
+    holder = pair.fresh.holder.name
+    changed_at = finder.last_change(pair.key, lambda value: _structure_text(value, mismatch.change, holder))
+    place = changed_at or finder.load_place
+    before, after = (
+        _structure_text(value, mismatch.change, holder) for value in (pair.fresh.value, pair.resumed_value)
+    )
+    what, consequence, fix = _STRUCTURE[mismatch.change]
+    names = listing((f"`{pair.fresh.name}`" for pair in mismatch.pairs), 2)
     message = f"{what.format(name=names)}. Fresh: {before}. Resumed: {after}."
-    if unlike.change == state.OTHER_OPTIMIZER:
+    if mismatch.change == state.OTHER_OPTIMIZER:
         message = f"{what.format(name=names)}. In the fresh run it is {before}."
         before, after = "steps", "never steps"
     if changed_at:
         message += f" That came about{_at(place)}."
-    code = "state-detached" if unlike.change in (state.DETACHED, state.OTHER_OPTIMIZER) else "model-changed"
+    code = "state-detached" if mismatch.change in (state.DETACHED, state.OTHER_OPTIMIZER) else "model-changed"
     return Explained(
-        Lost(unlike.name, "structure", place.location, before, after, unlike.change),
+        Lost(mismatch.name, "structure", place.location, before, after, mismatch.change),
         [
-            finding("state-lost", message, fix, None, place.location, unlike.name),
-            finding(code, consequence, fix, None, place.location, unlike.name),
+            finding("state-lost", message, fix, None, place.location, mismatch.name),
+            finding(code, consequence, fix, None, place.location, mismatch.name),
         ],
     )
 
 
-def _how_to_keep(unlike: Unlike) -> tuple[str, str]:
+def _how_to_keep(mismatch: Mismatch) -> tuple[str, str]:
     """What to save, and how to restore it."""
-    first = unlike.pairs[0].fresh
+    first = mismatch.pairs[0].fresh
     # An optimizer's state dict does not hold the tensors that it steps.
-    is_loose = first.value.incidental or (first.holder.role == OPTIMIZER and unlike.kind == "weights")
-    if first.holder.role in _HAS_STATE_DICT and (unlike.kind == "scheduler" or not is_loose):
+    is_loose = first.value.incidental or (first.holder.role == OPTIMIZER and mismatch.kind == "weights")
+    if first.holder.role in _HAS_STATE_DICT and (mismatch.kind == "scheduler" or not is_loose):
         return f"`{first.holder.name}.state_dict()`", f"pass it to `{first.holder.name}.load_state_dict`"
-    return f"`{unlike.name}`", "set it again"
+    return f"`{mismatch.name}`", "set it again"
 
 
-def _had_nothing_to_fill(unlike: Unlike, evidence: Evidence) -> bool:
-    is_distributed = any(file.endswith(".distcp") for save in evidence.saves for file in save.files)
-    return is_distributed and unlike.kind == "optimizer-state" and not any(pair.resumed for pair in unlike.pairs)
+def _had_nothing_to_fill(mismatch: Mismatch, finder: CauseFinder) -> bool:
+    is_distributed = any(file.endswith(".distcp") for save in finder.saves for file in save.files)
+    return is_distributed and mismatch.kind == "optimizer-state" and not any(pair.resumed for pair in mismatch.pairs)
 
 
-def _may_be_pickled(unlike: Unlike, evidence: Evidence) -> bool:
+def _may_be_pickled(mismatch: Mismatch, finder: CauseFinder) -> bool:
     """Of what plain pickle writes, only tensors are seen."""
-    files = (file for save in evidence.saves for file in save.files)
-    return unlike.pairs[0].fresh.value.incidental is True and any(file.endswith(_PICKLES) for file in files)
+    files = (file for save in finder.saves for file in save.files)
+    return mismatch.pairs[0].fresh.value.incidental is True and any(file.endswith(_PICKLES) for file in files)
 
 
-def _cause_and_fix(unlike: Unlike, cause: Cause, evidence: Evidence) -> tuple[str, str]:
-    name, where = f"`{unlike.name}`", _at(cause.place)
-    if cause.name in (causes.NEVER_SAVED, causes.NEVER_LOADED) and evidence.is_partly_restored(unlike):
+def _cause_and_fix(mismatch: Mismatch, cause: Cause, finder: CauseFinder) -> tuple[str, str]:
+    name, where = f"`{mismatch.name}`", _at(cause.place)
+    if cause.name in (causes.NEVER_SAVED, causes.NEVER_LOADED) and finder.is_partly_restored(mismatch):
         name = f"Part of {name}"
-    what, restore = _how_to_keep(unlike)
+    what, restore = _how_to_keep(mismatch)
     instead = f" It has the values of `{cause.detail}`." if cause.detail else ""
     match cause.name:
         case causes.NEVER_SAVED if cause.pair.fresh.last_word == "training":
@@ -173,7 +174,7 @@ def _cause_and_fix(unlike: Unlike, cause: Cause, evidence: Evidence) -> tuple[st
                 f"{name} was not restored: no checkpoint holds the mode.",
                 "Call train() or eval() as the fresh run does.",
             )
-        case causes.NEVER_SAVED if _may_be_pickled(unlike, evidence):
+        case causes.NEVER_SAVED if _may_be_pickled(mismatch, finder):
             return (
                 f"{name} was not restored. It was not found in the save{where}, though a pickle there may hold it.",
                 f"Save {what} if it is not there, and {restore} when resuming.",
@@ -183,9 +184,9 @@ def _cause_and_fix(unlike: Unlike, cause: Cause, evidence: Evidence) -> tuple[st
                 f"{name} was never saved: the save{where} does not hold it.{instead}",
                 f"Save {what}, and {restore} when resuming.",
             )
-        case causes.NEVER_LOADED if _had_nothing_to_fill(unlike, evidence):
+        case causes.NEVER_LOADED if _had_nothing_to_fill(mismatch, finder):
             return (
-                f"{name} was saved{_at(evidence.save_place)}, but never loaded.",
+                f"{name} was saved{_at(finder.save_place)}, but never loaded.",
                 "torch.distributed.checkpoint fills only tensors that exist, and a new optimizer has none. Use its "
                 "get_state_dict before the load, and set_state_dict after it.",
             )
@@ -199,7 +200,7 @@ def _cause_and_fix(unlike: Unlike, cause: Cause, evidence: Evidence) -> tuple[st
             is_in_module = cause.pair.fresh.holder.role == MODULE and not cause.pair.fresh.value.incidental
             keys = " With strict=False, it silently skips keys that do not match." if is_in_module else ""
             return (
-                f"{name} was saved{_at(evidence.save_place)}, but never loaded.",
+                f"{name} was saved{_at(finder.save_place)}, but never loaded.",
                 f"Read the saved {what}, and {restore}.{keys}",
             )
         case causes.SAVED_NARROW:
@@ -229,13 +230,13 @@ def _cause_and_fix(unlike: Unlike, cause: Cause, evidence: Evidence) -> tuple[st
                 f"The load{_at(cause.loaded_at)} set {name} as it was" if cause.loaded_at else f"{name} is as it was"
             )
             return (
-                f"{loaded} at the save{_at(evidence.save_place)}. The fresh run changed it after saving, and the "
+                f"{loaded} at the save{_at(finder.save_place)}. The fresh run changed it after saving, and the "
                 "resumed run does not.",
                 "After the load, repeat what the script does after its save, such as optimizer.train() or "
                 "scheduler.step(). Or save after that call.",
             )
     line = f" by `{cause.place.source}`" if cause.place.source else ""
-    if unlike.kind == "optimizer-settings":
+    if mismatch.kind == "optimizer-settings":
         before = f"was loaded{_at(cause.loaded_at)}" if cause.loaded_at else "was right"
         return (
             f"{name} {before}, and then overwritten{where or ' within the first step'}{line}.",
@@ -266,69 +267,69 @@ def _explain_new_tensor(cause: Cause) -> Explained:
     )
 
 
-def explain(unlike: Unlike, evidence: Evidence) -> Explained:
-    if unlike.change:
-        return explain_structure(unlike, evidence)
-    cause = evidence.cause_of(unlike)
+def explain(mismatch: Mismatch, finder: CauseFinder) -> Explained:
+    if mismatch.change:
+        return explain_structure(mismatch, finder)
+    cause = finder.cause_of(mismatch)
     passed_on = ""
-    if cause.name == causes.CHANGED_AFTER_SAVE and (source := evidence.spoiled_source(unlike)):
-        passed_on = f" After a save, `{unlike.name}` gets its values from there."
-        unlike, cause = source, evidence.cause_of(source)
-    pair, location = cause.pair, cause.place.location or evidence.load_place.location
+    if cause.name == causes.CHANGED_AFTER_SAVE and (source := finder.spoiled_source(mismatch)):
+        passed_on = f" After a save, `{mismatch.name}` gets its values from there."
+        mismatch, cause = source, finder.cause_of(source)
+    pair, location = cause.pair, cause.place.location or finder.load_place.location
     if cause.name == state.DETACHED:
         return _explain_new_tensor(cause)
-    sentence, fix = _cause_and_fix(unlike, cause, evidence)
-    message = f"{sentence}{passed_on} {contrast(unlike, pair)}"
-    findings = [finding("state-lost", message, fix, None, location, unlike.name)]
+    sentence, fix = _cause_and_fix(mismatch, cause, finder)
+    message = f"{sentence}{passed_on} {contrast(mismatch, pair)}"
+    findings = [finding("state-lost", message, fix, None, location, mismatch.name)]
     if cause.name == causes.SAVED_NARROW and causes.underflows(pair):
         message = f"Values of `{pair.fresh.name}` were too small for {cause.detail}, and the file holds zeros for them."
         fix = "Save it in float32. Converting it back cannot repair a file that is already written."
-        findings.append(finding("state-underflow", message, fix, None, location, unlike.name))
-    if unlike.kind == "optimizer-settings" and cause.name in (causes.OVERWRITTEN, causes.CHANGED_AFTER_SAVE):
-        settings = listing(dict.fromkeys(f"`{pair.fresh.last_word}`" for pair in unlike.pairs))
+        findings.append(finding("state-underflow", message, fix, None, location, mismatch.name))
+    if mismatch.kind == "optimizer-settings" and cause.name in (causes.OVERWRITTEN, causes.CHANGED_AFTER_SAVE):
+        settings = listing(dict.fromkeys(f"`{pair.fresh.last_word}`" for pair in mismatch.pairs))
         message = f"The first resumed update runs with another {settings} than the fresh run's."
-        findings.append(finding("settings-overwritten", message, fix, None, location, unlike.name))
-    return Explained(Lost(unlike.name, unlike.kind, location, *shown(pair), cause.name), findings)
+        findings.append(finding("settings-overwritten", message, fix, None, location, mismatch.name))
+    return Explained(Lost(mismatch.name, mismatch.kind, location, *shown(pair), cause.name), findings)
 
 
-def explain_generator(unlike: Unlike, evidence: Evidence) -> Explained:
-    pair = unlike.pairs[0]
-    if restored_at := evidence.restored_at(pair):
-        cause, place = causes.OVERWRITTEN, evidence.last_change(pair.key) or restored_at
+def explain_generator(mismatch: Mismatch, finder: CauseFinder) -> Explained:
+    pair = mismatch.pairs[0]
+    if restored_at := finder.restored_at(pair):
+        cause, place = causes.OVERWRITTEN, finder.last_change(pair.key) or restored_at
         message = (
-            f"The generator `{unlike.name}` was restored{_at(restored_at)}, but the two runs then drew from it "
+            f"The generator `{mismatch.name}` was restored{_at(restored_at)}, but the two runs then drew from it "
             f"differently before the step began. The resumed run last changed it{_at(place)}."
         )
         fix = "Restore it last."
-        if unlike.name == "torch.default_generator":
+        if mismatch.name == "torch.default_generator":
             fix += " Starting a DataLoader draws from torch's generator, unless it has one of its own."
-    elif pair.fresh.value.shape and (set_at := evidence.set_to_other_saved_value(pair)):
+    elif pair.fresh.value.shape and (set_at := finder.set_to_other_saved_value(pair)):
         cause, place = causes.LOADED_WRONGLY, set_at
-        message = f"The generator `{unlike.name}` was set{_at(place)} to a saved state that is not its own."
+        message = f"The generator `{mismatch.name}` was set{_at(place)} to a saved state that is not its own."
         fix = "Save the state of each generator on each rank, at the moment of the save, and give each its own back."
     else:
         # Only torch's states can be recognised in a file.
         cause = "not-restored"
         if pair.fresh.value.shape:
-            cause = causes.NEVER_LOADED if evidence.was_saved(pair) else causes.NEVER_SAVED
-        place = evidence.save_place if cause == causes.NEVER_SAVED else evidence.load_place
+            cause = causes.NEVER_LOADED if finder.was_saved(pair) else causes.NEVER_SAVED
+        place = finder.save_place if cause == causes.NEVER_SAVED else finder.load_place
         words = {causes.NEVER_SAVED: "never saved", causes.NEVER_LOADED: "saved, but never loaded"}
         how = words.get(cause, "not restored")
-        message = f"The generator `{unlike.name}` was {how}, so the resumed run draws other random numbers."
+        message = f"The generator `{mismatch.name}` was {how}, so the resumed run draws other random numbers."
         fix = (
             "Save its state and set it when resuming. save_checkpoint and safe_resume do so for the global generators."
         )
-    lost = Lost(unlike.name, "rng", place.location, *shown(pair), cause)
-    return Explained(lost, [finding("runs-diverge", message, fix, None, place.location, unlike.name)])
+    lost = Lost(mismatch.name, "rng", place.location, *shown(pair), cause)
+    return Explained(lost, [finding("runs-diverge", message, fix, None, place.location, mismatch.name)])
 
 
-def explain_shared(unlike: Unlike, evidence: Evidence, twin: int) -> Explained:
-    pair = unlike.pairs[0]
-    place = evidence.set_to_other_saved_value(pair) or evidence.load_place
+def explain_shared(mismatch: Mismatch, finder: CauseFinder, twin: int) -> Explained:
+    pair = mismatch.pairs[0]
+    place = finder.set_to_other_saved_value(pair) or finder.load_place
     message = (
-        f"After the resume, the generator `{unlike.name}` is in the state of rank {twin}'s, so the ranks draw the same "
-        "random numbers. In the fresh run, each rank has its own."
+        f"After the resume, the generator `{mismatch.name}` is in the state of rank {twin}'s, so the ranks draw the "
+        "same random numbers. In the fresh run, each rank has its own."
     )
     fix = "Save the generator's state on each rank, and give each its own back. save_checkpoint and safe_resume do so."
-    lost = Lost(unlike.name, "rng", place.location, *shown(pair), causes.SHARED_BY_RANKS)
-    return Explained(lost, [finding("state-lost", message, fix, None, place.location, unlike.name)])
+    lost = Lost(mismatch.name, "rng", place.location, *shown(pair), causes.SHARED_BY_RANKS)
+    return Explained(lost, [finding("state-lost", message, fix, None, place.location, mismatch.name)])

@@ -9,12 +9,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ...analysis.processes import step_seconds
-from ...analysis.state_diff.followed import followed_ranks
 from ...analysis.state_diff.ranks import RankCheck, pair_ranks
-from ...analysis.state_diff.steps import first_real
+from ...analysis.training_state import tracked_ranks
 from ...base.errors import RunError, UsageError
 from ...base.findings import finding
-from ...base.results import REACHED_STEPS, Progress, ResumeCheck
+from ...base.results import Progress, ResumeCheck
 from ...base.secrets import hiding_secrets
 from ...base.text import listing
 from ...checkpoints.storage.paths import temporary_folder
@@ -23,7 +22,7 @@ from ...launch.guard.trials import Guard
 from ...launch.recorded import Run
 from ...recording.state_events import Stretch, Update
 from .losses import losses_of
-from .runs import ResumeRuns, failure_of, has_loaded, looked_for
+from .runs import ResumeRuns, failure_of, has_loaded, looked_for, reached_steps
 from .value_trials import ValueTrials
 from .verdict import judge
 
@@ -33,7 +32,7 @@ _SPARE_SECONDS = 60
 
 
 @dataclass
-class _RunPair:
+class _BothRuns:
     fresh: Run
     resumed: Run
 
@@ -71,7 +70,7 @@ def check_resume(
         commands = as_command(fresh), as_command(resume)
         runs = ResumeRuns(*commands, Guard.strongest(scratch, allow_writes), steps or _STEPS, timeout, progress)
         began = time.monotonic()
-        pair = _RunPair(*runs.save_and_resume())
+        pair = _BothRuns(*runs.save_and_resume())
         late_note = None
         if copy := resumed_copy(pair.checks):
             late_note = copy.note
@@ -85,29 +84,29 @@ def check_resume(
         return result
 
 
-def _line_up_with(updates: int, runs: ResumeRuns, at_write: _RunPair) -> _RunPair:
+def _line_up_with(updates: int, runs: ResumeRuns, at_write: _BothRuns) -> _BothRuns:
     """Compares from the step that the saved weights are of, unless the rest of the save is of the later step."""
     runs.copied_after = updates
-    at_copy = _RunPair(*runs.save_and_resume())
+    at_copy = _BothRuns(*runs.save_and_resume())
     if fits_better(at_copy.checks, at_write.checks):
         return at_copy
     # The files of the first runs are gone.
     runs.copied_after = None
-    return _RunPair(*runs.save_and_resume())
+    return _BothRuns(*runs.save_and_resume())
 
 
-def _look_further(runs: ResumeRuns, pair: _RunPair, seconds_so_far: float) -> _RunPair:
+def _look_further(runs: ResumeRuns, pair: _BothRuns, seconds_so_far: float) -> _BothRuns:
     """Some faults act only later, as in the next epoch. Gives the runs to judge, which may be longer ones."""
     checks = pair.checks
-    if failure_of(pair.resumed) or any(check.subtraction.lost or first_real(check.differences) for check in checks):
+    if failure_of(pair.resumed) or any(check.state_diff.lost or check.divergence for check in checks):
         return pair
     a_step = max((step_seconds(check.resumed.process) or math.inf for check in checks), default=math.inf)
-    has_more = pair.fresh.failure == pair.resumed.failure == REACHED_STEPS
+    has_more = reached_steps(pair.fresh) and reached_steps(pair.resumed)
     is_cheap = seconds_so_far + 2 * _MORE_STEPS * a_step < _SPARE_SECONDS
     # Rounding grows with every step, and would hide what more steps could show.
     if has_more and is_cheap and not any(check.differences for check in checks):
         longer = runs.try_more_steps(_MORE_STEPS, _SPARE_SECONDS)
-        return _RunPair(*longer) if longer else pair
+        return _BothRuns(*longer) if longer else pair
     return pair
 
 
@@ -118,7 +117,7 @@ def _short(path: str) -> str:
     return path
 
 
-def _check(runs: ResumeRuns, pair: _RunPair) -> ResumeCheck:
+def _check(runs: ResumeRuns, pair: _BothRuns) -> ResumeCheck:
     fresh, resumed = pair.fresh, pair.resumed
     failure = failure_of(resumed)
     if not has_loaded(resumed):
@@ -137,7 +136,7 @@ def _check(runs: ResumeRuns, pair: _RunPair) -> ResumeCheck:
     result.notes += trials.notes
     if failure_of(fresh):
         result.notes.append(f"The fresh command failed after its save: {failure_of(fresh)}")
-    sizes = [len(followed_ranks(run.recording)) for run in (fresh, resumed)]
+    sizes = [len(tracked_ranks(run.recording)) for run in (fresh, resumed)]
     if sizes[0] != sizes[1] and not failure:
         ranks = f"The fresh run has {sizes[0]} ranks and the resumed run {sizes[1]}. Only shared ranks were compared."
         result.notes.append(ranks)
@@ -176,7 +175,7 @@ def resumed_copy(checks: list[RankCheck]) -> Copy | None:
         earlier = {item.digest: item for save in check.saves for item in save.earlier_weights or ()}
         for value in (entry.value for entry in check.resumed.first.values()):
             if value.stepped and value.digest in earlier and check.fresh.stretch:
-                copied, written = earlier[value.digest], check.fresh.stretch.steps_done
+                copied, written = earlier[value.digest], check.fresh.steps_done
                 note = (
                     f"The save holds the weights of step {copied.steps_done:,}, and was written after step {written:,}."
                 )
@@ -189,7 +188,7 @@ def fits_better(at_copy: list[RankCheck], at_write: list[RankCheck]) -> bool:
     has_weights = not any(
         pair.fresh.value.stepped and item.kind == "weights"
         for check in at_copy
-        for item in check.subtraction.lost
+        for item in check.state_diff.lost
         for pair in item.pairs
     )
     return bool(at_copy) and has_weights and _faults(at_copy) < _faults(at_write)

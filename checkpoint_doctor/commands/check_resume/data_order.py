@@ -1,13 +1,12 @@
 """Tells whether a resumed run gets other batches, and what decides that."""
 
-from ...analysis.state_diff import steps
-from ...analysis.state_diff.followed import inventories
-from ...analysis.state_diff.naming import State
+from ...analysis import step_diff
 from ...analysis.state_diff.ranks import WHOLE_KINDS, RankCheck
-from ...analysis.state_diff.state import Unlike, differs_in
-from ...analysis.state_diff.steps import Difference, first_real
+from ...analysis.state_diff.state import Mismatch
 from ...analysis.state_diff.suspects import was_carried
 from ...analysis.state_diff.wording import Explained, shown
+from ...analysis.step_diff import Difference
+from ...analysis.training_state import State, differs_in, inventories
 from ...base.findings import finding
 from ...base.results import Lost
 from ...base.text import listing
@@ -19,19 +18,18 @@ _ELSEWHERE = "resumes-elsewhere"
 
 
 def lost_data(check: RankCheck, lost_kinds: set[str]) -> list[Explained]:
-    inputs = [item for item in check.differences if item.what == steps.INPUTS and not item.is_rounding]
-    first = first_real(check.differences)
-    if lost_kinds or (first and first.what != steps.INPUTS and not check.generators):
+    inputs = [item for item in check.differences if item.what == step_diff.INPUTS and not item.is_rounding]
+    first = check.divergence
+    if lost_kinds or (first and first.what != step_diff.INPUTS and not check.generators):
         # Whatever went wrong first may have made the other inputs, or moved the loop on.
-        inputs = [item for item in inputs if item.in_batch and (item.step == 1 or check.subtraction.positions)]
-    elif first and first.what != steps.INPUTS:
+        inputs = [item for item in inputs if item.in_batch and (item.step == 1 or check.state_diff.positions)]
+    elif first and first.what != step_diff.INPUTS:
         inputs = [item for item in inputs if item.in_batch]
-    counters = [item for item in check.convicted if item.kind in WHOLE_KINDS]
-    assert check.fresh.stretch is not None
+    counters = [item for item in check.confirmed if item.kind in WHOLE_KINDS]
     found: list[Explained] = []
     for item in counters + (_lost_positions(check) if inputs else []):
-        pair, cause = item.pairs[0], check.evidence.cause_of(item)
-        was_restored = item not in counters and check.evidence.went_on_counting(pair)
+        pair, cause = item.pairs[0], check.finder.cause_of(item)
+        was_restored = item not in counters and check.finder.went_on_counting(pair)
         cause_name = _ELSEWHERE if was_restored else cause.name
         lost = Lost(item.name, item.kind, cause.place.location, *shown(pair), cause_name)
         decides = "Which batch comes next" if item.kind == "data" else "When random numbers are drawn"
@@ -55,12 +53,11 @@ def lost_data(check: RankCheck, lost_kinds: set[str]) -> list[Explained]:
 
 def _other_inputs(check: RankCheck, difference: Difference) -> Explained:
     """Where no one value can be blamed."""
-    assert check.fresh.stretch is not None
     loader = _training_loader(check)
     name = loader or "inputs"
     passes = inventories(check.resumed.process, check.resumed.stretch, events.FORWARD)
     location = passes[0].location
-    step = check.fresh.stretch.steps_done + difference.step
+    step = check.fresh.steps_done + difference.step
     lost = Lost(name, "data", location, f"the batch of step {step:,}", "another batch", _ELSEWHERE)
     fix = "Restore the position in the data: the epoch, the batch within it, and the generator that shuffles."
     if difference.step > 1 and not check.generators:
@@ -117,10 +114,10 @@ def _has_persistent_workers(check: RankCheck, loader: str | None) -> bool:
     return any((entry.last_word, entry.value.digest) == ("persistent_workers", "True") for entry in entries)
 
 
-def _lost_positions(check: RankCheck) -> list[Unlike]:
+def _lost_positions(check: RankCheck) -> list[Mismatch]:
     """A count that went on from its saved value has only run ahead for another loss, as to fill a buffer again."""
-    positions = check.subtraction.positions
-    return [item for item in positions if not check.evidence.went_on_counting(item.pairs[0])] or positions
+    positions = check.state_diff.positions
+    return [item for item in positions if not check.finder.went_on_counting(item.pairs[0])] or positions
 
 
 def _draws_the_same_batches(check: RankCheck) -> bool:
@@ -142,14 +139,13 @@ def _set_behind_workers(check: RankCheck) -> str | None:
         return None
     for key, entry in data.items():
         is_switched = entry.value.digest in ("True", "False") and check.fresh.changes_in_training(key)
-        if is_switched and (place := check.evidence.last_change(key)):
+        if is_switched and (place := check.finder.last_change(key)):
             return f"`{entry.name}` at {place.location}"
     return None
 
 
 def _where_the_data_resumes(check: RankCheck, difference: Difference) -> str:
-    assert check.fresh.stretch is not None
-    step = check.fresh.stretch.steps_done + difference.step
+    step = check.fresh.steps_done + difference.step
     if check.generators:
         generator = check.generators[0].name
         sentence = f"Step {step:,} gets other inputs than in the fresh run, by their order or by `{generator}`."
@@ -162,8 +158,7 @@ def _where_the_data_resumes(check: RankCheck, difference: Difference) -> str:
 
 def _step_that_had(check: RankCheck, difference: Difference) -> int | None:
     """The step of the fresh run whose inputs the first resumed step got."""
-    assert check.fresh.stretch is not None
-    done, save, got = check.fresh.stretch.steps_done, check.fresh.save, check.resumed.updates[0].inputs
+    done, save, got = check.fresh.steps_done, check.fresh.save, check.resumed.updates[0].inputs
     if difference.step > 1 or not got:
         return None
     known = {done + update.step: update.inputs for update in check.fresh.updates}

@@ -1,41 +1,28 @@
 """Explains a resume that depends on the order of a set of strings, which is another in each process."""
 
-import math
-
 from ...analysis.state_diff import causes
-from ...analysis.state_diff.followed import Followed
-from ...analysis.state_diff.naming import Entry, Key
 from ...analysis.state_diff.ranks import RankCheck
-from ...analysis.state_diff.state import differs_in
-from ...analysis.state_diff.steps import GRADIENT_NOISE, INPUTS, Difference, compare_steps, first_real, gradient_gap
 from ...analysis.state_diff.wording import Explained
+from ...analysis.step_diff import INPUTS, Difference, compare_steps, differ_only_in_last_digits, first_real
+from ...analysis.training_state import Key, NamedValue, TrackedRun, differs_in
 from ...base.findings import finding
 from ...base.results import Lost
 from ...base.text import listing
-from ...recording.state_events import Update
-
-_SAME_LOSS = 1e-4
 
 
-def is_beyond_chance(first: Difference, run: Followed) -> bool:
+def is_beyond_chance(first: Difference, run: TrackedRun) -> bool:
     """On a GPU, noise may pass for a real difference in the later steps of one run and not of the next."""
     return first.step == 1 or first.in_batch or not run.updates[0].on_gpu
 
 
-def effect_of_order(one: Followed, other: Followed) -> str | None:
+def effect_of_order(one: TrackedRun, other: TrackedRun) -> str | None:
     """The kind of what differs between two resumed runs with different hash seeds. None for the order of a sum."""
     first = first_real(compare_steps(one, other))
     if first is None:
         return None
     if first.what == INPUTS and first.in_batch:
         return "attribute" if any(_is_renumbered(key, one, other) for key in one.first) else "data"
-    return None if all(map(_differ_only_in_last_digits, one.updates, other.updates)) else "attribute"
-
-
-def _differ_only_in_last_digits(a: Update, b: Update) -> bool:
-    # A backward pass may start from a tensor that is no scalar, and then there is no loss to go by.
-    same_losses = all(math.isclose(x, y, rel_tol=_SAME_LOSS) for x, y in zip(a.losses, b.losses, strict=False))
-    return same_losses and gradient_gap(a, b) < GRADIENT_NOISE
+    return None if all(map(differ_only_in_last_digits, one.updates, other.updates)) else "attribute"
 
 
 def lost_to_order(check: RankCheck) -> list[Explained]:
@@ -55,7 +42,7 @@ def lost_to_order(check: RankCheck) -> list[Explained]:
     return [Explained(lost, [finding(code, message, fix, None, None, name)])]
 
 
-def _reordered_tables(check: RankCheck) -> list[Entry]:
+def _reordered_tables(check: RankCheck) -> list[NamedValue]:
     """The lists and numberings that training never changes, and that the hash seed does."""
     assert check.reordered is not None
     same, other = check.resumed, check.reordered
@@ -63,13 +50,9 @@ def _reordered_tables(check: RankCheck) -> list[Entry]:
         entry
         for key, entry in same.first.items()
         if entry.holder.is_users and check.fresh.is_constant(key)
-        if _is_renumbered(key, same, other) or (_is_list(entry) and differs_in(key, same.first, other.first))
+        if _is_renumbered(key, same, other) or (entry.is_list and differs_in(key, same.first, other.first))
     ]
 
 
-def _is_list(entry: Entry) -> bool:
-    return entry.value.shape is None and entry.value.digest.startswith(("[", "#"))
-
-
-def _is_renumbered(key: Key, one: Followed, other: Followed) -> bool:
+def _is_renumbered(key: Key, one: TrackedRun, other: TrackedRun) -> bool:
     return key in other.first and one.first[key].value.numbering != other.first[key].value.numbering

@@ -1,20 +1,11 @@
 """Lists what one rank lost, without what only follows from another loss."""
 
 from ...analysis.state_diff import causes
-from ...analysis.state_diff.naming import Key
 from ...analysis.state_diff.ranks import WHOLE_KINDS, RankCheck
-from ...analysis.state_diff.state import (
-    OTHER_OPTIMIZER,
-    SHAPE,
-    Pair,
-    Unlike,
-    differs,
-    differs_in,
-    is_schedule,
-    structure_changes,
-)
+from ...analysis.state_diff.state import OTHER_OPTIMIZER, SHAPE, Mismatch, ValuePair, is_schedule, structure_changes
 from ...analysis.state_diff.suspects import is_filled_slowly, passed_to_the_model, was_carried
 from ...analysis.state_diff.wording import Explained, explain, explain_generator, explain_shared
+from ...analysis.training_state import Key, differs, differs_in
 from ...base.findings import finding
 from ...base.results import Lost
 from ...recording import state_events as events
@@ -23,23 +14,23 @@ from .hash_order import lost_to_order
 
 
 def losses_of(check: RankCheck, all_ranks: list[RankCheck]) -> list[Explained]:
-    evidence = check.evidence
+    finder = check.finder
     if not check.resumed.first:
         # It failed before its first pass, so most state has had no chance to be restored.
         changes = structure_changes(check.fresh.first or check.fresh.at_save, check.resumed.at_failure)
-        return [explain(item, evidence) for item in changes if item.change == SHAPE]
+        return [explain(item, finder) for item in changes if item.change == SHAPE]
     if not check.fresh.first:
-        return [explain(item, evidence) for item in _never_restored(check)]
-    lost = check.subtraction.lost + _loose_state(check)
+        return [explain(item, finder) for item in _never_restored(check)]
+    lost = check.state_diff.lost + _loose_state(check)
     lost = [item for item in lost if not _is_scheduled(item, check)]
     first_causes = [item for item in lost if not _moved_before_the_step(item, check)]
     if first_causes or check.generators:
         lost = first_causes
-    found = _mode_alone([explain(item, evidence) for item in lost]) + _lost_gradients(check)
+    found = _mode_alone([explain(item, finder) for item in lost]) + _lost_gradients(check)
     lost_kinds = {item.lost.kind for item in found}
     for item in check.generators:
         twin = next((other.rank for other in all_ranks if _draws_as(other, check, item.pairs[0].key)), None)
-        found.append(explain_generator(item, evidence) if twin is None else explain_shared(item, evidence, twin))
+        found.append(explain_generator(item, finder) if twin is None else explain_shared(item, finder, twin))
     return lost_to_order(check) + found + lost_data(check, lost_kinds)
 
 
@@ -50,26 +41,26 @@ def _draws_as(other: RankCheck, check: RankCheck, key: Key) -> bool:
         return False
     saved, own = other.fresh.at_save.get(key), check.fresh.at_save.get(key)
     is_theirs = saved and not (own and own.value.digest == saved.value.digest)
-    if saved and is_theirs and saved.value.digest in check.evidence.states_of(key):
+    if saved and is_theirs and saved.value.digest in check.finder.states_of(key):
         return True
     return not differs_in(key, check.resumed.first, other.resumed.first)
 
 
-def _loose_state(check: RankCheck) -> list[Unlike]:
-    convicted = [item for item in check.convicted if item.kind not in WHOLE_KINDS]
-    carried = [item for item in convicted if was_carried(item, check.fresh) or is_filled_slowly(item, check.fresh)]
-    if carried or check.subtraction.lost:
+def _loose_state(check: RankCheck) -> list[Mismatch]:
+    confirmed = [item for item in check.confirmed if item.kind not in WHOLE_KINDS]
+    carried = [item for item in confirmed if was_carried(item, check.fresh) or is_filled_slowly(item, check.fresh)]
+    if carried or check.state_diff.lost:
         # The step has worked the other variables out from what was lost.
-        convicted = [
-            item for item in convicted if item in carried or item.pairs[0].fresh.holder.role != events.VARIABLE
+        confirmed = [
+            item for item in confirmed if item in carried or item.pairs[0].fresh.holder.role != events.VARIABLE
         ]
     passed = {item.name: item for item in passed_to_the_model(check.fresh, check.resumed)}
-    return list(({item.name: item for item in convicted} | passed).values())
+    return list(({item.name: item for item in confirmed} | passed).values())
 
 
-def _never_restored(check: RankCheck) -> list[Unlike]:
+def _never_restored(check: RankCheck) -> list[Mismatch]:
     """For a fresh run that ended with its save. Only what no resume could work out for itself is compared."""
-    groups: dict[tuple[str, str], Unlike] = {}
+    groups: dict[tuple[str, str], Mismatch] = {}
     holders = {holder for holder, _ in check.resumed.first}
     for key, entry in check.fresh.at_save.items():
         kind, other = entry.value.kind, check.resumed.first.get(key)
@@ -80,26 +71,26 @@ def _never_restored(check: RankCheck) -> list[Unlike]:
             is_state = not differs(started.value, other.value)
         has_trained = started is None or differs(started.value, entry.value)
         if is_state and has_trained and key[0] in holders and (other is None or differs(entry.value, other.value)):
-            groups.setdefault((key[0], kind), Unlike(kind)).pairs.append(Pair(key, entry, other))
-    return [item for item in groups.values() if check.evidence.cause_of(item).name != causes.OVERWRITTEN]
+            groups.setdefault((key[0], kind), Mismatch(kind)).pairs.append(ValuePair(key, entry, other))
+    return [item for item in groups.values() if check.finder.cause_of(item).name != causes.OVERWRITTEN]
 
 
-def _moved_before_the_step(unlike: Unlike, check: RankCheck) -> bool:
+def _moved_before_the_step(mismatch: Mismatch, check: RankCheck) -> bool:
     """Work before the step, such as a rollout, moves statistics and counts by whatever else the runs differ in."""
-    if unlike.kind == "attribute":
-        return all(map(check.evidence.went_on_counting, unlike.pairs))
-    if unlike.kind != "buffers":
+    if mismatch.kind == "attribute":
+        return all(map(check.finder.went_on_counting, mismatch.pairs))
+    if mismatch.kind != "buffers":
         return False
-    moved = [differs(check.fresh.at_save.get(pair.key, pair.fresh).value, pair.fresh.value) for pair in unlike.pairs]
-    return all(moved) and check.evidence.cause_of(unlike).name == causes.OVERWRITTEN
+    moved = [differs(check.fresh.at_save.get(pair.key, pair.fresh).value, pair.fresh.value) for pair in mismatch.pairs]
+    return all(moved) and check.finder.cause_of(mismatch).name == causes.OVERWRITTEN
 
 
-def _is_scheduled(unlike: Unlike, check: RankCheck) -> bool:
+def _is_scheduled(mismatch: Mismatch, check: RankCheck) -> bool:
     """Whether these are settings that the step works out from a schedule which is itself lost."""
-    if unlike.kind != "optimizer-settings":
+    if mismatch.kind != "optimizer-settings":
         return False
-    was_right = not any(differs_in(pair.key, check.fresh.first, check.resumed.first) for pair in unlike.pairs)
-    others = check.convicted + (check.subtraction.lost if was_right else [])
+    was_right = not any(differs_in(pair.key, check.fresh.first, check.resumed.first) for pair in mismatch.pairs)
+    others = check.confirmed + (check.state_diff.lost if was_right else [])
     return any(item.kind == "scheduler" or item.change == OTHER_OPTIMIZER for item in others)
 
 
@@ -118,7 +109,7 @@ def _lost_gradients(check: RankCheck) -> list[Explained]:
     if not fresh.had_gradients or resumed.had_gradients or fresh.gradients == resumed.gradients:
         return []
     name = next((key[0] for key, entry in check.fresh.first.items() if entry.value.stepped), "the model")
-    location = check.evidence.save_place.location
+    location = check.finder.save_place.location
     message = (
         f"The save came between two backward passes, and the gradients that `{name}` had gathered were not restored."
     )

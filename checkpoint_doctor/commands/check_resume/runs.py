@@ -73,12 +73,12 @@ class ResumeRuns:
             self.saved_files = sorted({file for save in saves for file in save.files})
         return run
 
-    def resume(self, transplants: dict[str, list[list[str]]] | None = None) -> Run:
+    def resume(self, overrides: dict[str, list[list[str]]] | None = None) -> Run:
         launcher = dataclasses.replace(self.launcher, variables=self._hash_seed)
-        if transplants is not None:
+        if overrides is not None:
             # A value that was set from outside could leave a loop with no end.
             launcher.timeout = 5 * self._resume_seconds + 30
-            return self._resume("the resume command again, to see which differences matter", launcher, transplants)
+            return self._resume("the resume command again, to see which differences matter", launcher, overrides)
         began = time.monotonic()
         run = self._resume("the resume command", launcher, {})
         self._resume_seconds = time.monotonic() - began
@@ -87,8 +87,8 @@ class ResumeRuns:
     def resume_with_the_fresh_hash_seed(self) -> Run:
         return self._resume("the resume command again, with the fresh run's hash seed", self.launcher, {})
 
-    def _resume(self, label: str, launcher: Launcher, transplants: dict[str, list[list[str]]]) -> Run:
-        plan = ResumePlan(False, self.folder, self.steps, saved_files=self.saved_files, transplants=transplants)
+    def _resume(self, label: str, launcher: Launcher, overrides: dict[str, list[list[str]]]) -> Run:
+        plan = ResumePlan(False, self.folder, self.steps, saved_files=self.saved_files, transplants=overrides)
         launcher = dataclasses.replace(launcher, starts_from=self.files_at_save)
         return self._run(label, launcher, self.resume_command, plan)
 
@@ -125,8 +125,12 @@ class ResumeRuns:
         return None
 
 
+def reached_steps(run: Run) -> bool:
+    return run.ending.stopped_because == REACHED_STEPS
+
+
 def failure_of(run: Run) -> str | None:
-    return None if run.failure == REACHED_STEPS else run.failure
+    return None if reached_steps(run) else run.failure
 
 
 def _updates_in(run: Run) -> int:

@@ -4,19 +4,19 @@ import dataclasses
 import os
 from collections.abc import Callable
 
-from ...analysis.state_diff.doubts import Doubt, buffers_of, doubts_of
-from ...analysis.state_diff.followed import Followed, followed_ranks
-from ...analysis.state_diff.ranks import RankCheck, Unsettled, resumed_stretch
-from ...analysis.state_diff.state import Unlike
-from ...analysis.state_diff.steps import RATE, STATE, compare_steps, first_real
+from ...analysis.state_diff.ranks import RankCheck, Unresolved, resumed_stretch
+from ...analysis.state_diff.state import Mismatch
 from ...analysis.state_diff.suspects import LENGTH, UNKNOWN, comes_closer, effect_of, holds_contents
+from ...analysis.step_diff import RATE, STATE, compare_steps, first_real
+from ...analysis.training_state import TrackedRun, tracked_ranks
 from ...launch.recorded import Run
 from ...recording.state_events import FAR_VALUE, FRESH_VALUE
+from .doubts import Doubt, buffers_of, doubts_of
 from .hash_order import effect_of_order, is_beyond_chance
 from .runs import ResumeRuns, failure_of
 
 _MOST_TRIALS = 12
-_Trials = list[tuple[RankCheck, Followed]]
+_Trials = list[tuple[RankCheck, TrackedRun]]
 
 
 class ValueTrials:
@@ -36,7 +36,7 @@ class ValueTrials:
     @property
     def _is_subtle(self) -> bool:
         """An effect as small as a GPU's rounding still shows, where the same run repeats bit for bit."""
-        return not any(first_real(check.differences) for check in self.checks)
+        return not any(check.divergence for check in self.checks)
 
     def find_what_matters(self) -> None:
         self._try_hash_seed()
@@ -48,19 +48,19 @@ class ValueTrials:
 
     def _explain_divergence(self) -> None:
         self._try_generators()
-        named = {pair.key for check in self.checks for item in check.convicted for pair in item.pairs}
+        named = {pair.key for check in self.checks for item in check.confirmed for pair in item.pairs}
         suspects = (suspect for check in self.checks for suspect in check.suspects)
         names = list(dict.fromkeys(item.name for item in suspects if all(pair.key not in named for pair in item.pairs)))
         effect = self._effect(names) if names else None
-        is_explained = any(check.subtraction.lost or check.generators for check in self.checks)
+        is_explained = any(check.state_diff.lost or check.generators for check in self.checks)
         # An effect proves nothing if the same run comes out differently each time.
         if self._repeats is None and (effect or not (names or is_explained)):
             self._repeats = self._effect([]) is None
         if effect and self.repeats:
-            self._convict(self._narrow_down(names, effect, self._effect))
+            self._confirm(self._narrow_down(names, effect, self._effect))
         elif effect:
-            self._convict(dict.fromkeys(names, UNKNOWN))
-        if self.repeats and not is_explained and not any(check.convicted for check in self.checks):
+            self._confirm(dict.fromkeys(names, UNKNOWN))
+        if self.repeats and not is_explained and not any(check.confirmed for check in self.checks):
             self._try_constants()
 
     def _settle_doubts(self, doubts: list[list[Doubt]]) -> None:
@@ -71,7 +71,7 @@ class ValueTrials:
         untouched: set[str] = set()
 
         def far_effect(names: list[str]) -> str | None:
-            chosen = [[doubt.unlike for doubt in of_rank if doubt.name in names] for of_rank in doubts]
+            chosen = [[doubt.mismatch for doubt in of_rank if doubt.name in names] for of_rank in doubts]
             trials, has_failed = self._run_with(chosen, FAR_VALUE)
             for check, trial in trials:
                 of_rank = doubts[self.checks.index(check)]
@@ -95,11 +95,11 @@ class ValueTrials:
         suspects = {suspect.name for check in self.checks for suspect in check.suspects}
         names = [name for name in candidates if name in suspects and self._is_subtle]
         if names and (effect := self._effect(names)) and self._effect([]) is None:
-            self._convict(self._narrow_down(names, effect, self._effect))
+            self._confirm(self._narrow_down(names, effect, self._effect))
 
     def _try_hash_seed(self) -> None:
         """Where the seed matters, all else is judged from the run that had the fresh one's."""
-        if self._is_subtle or "PYTHONHASHSEED" in os.environ or any(check.subtraction.lost for check in self.checks):
+        if self._is_subtle or "PYTHONHASHSEED" in os.environ or any(check.state_diff.lost for check in self.checks):
             return
         run = self.runs.resume_with_the_fresh_hash_seed()
         ranks = self._ranks_in(run)
@@ -122,7 +122,7 @@ class ValueTrials:
     def _try_generators(self) -> None:
         """A loader draws a seed that it may never use. The first batch is drawn before a trial can put a value in."""
         names = [item.name for check in self.checks for item in check.generators]
-        differences = [difference for check in self.checks if (difference := first_real(check.differences))]
+        differences = [difference for check in self.checks if (difference := check.divergence)]
         if names and all(difference.step > 1 for difference in differences) and self._effect(names) is None:
             for check in self.checks:
                 check.generators_are_idle = True
@@ -130,20 +130,20 @@ class ValueTrials:
     def _try_constants(self) -> None:
         """Many are meant to differ, as the first epoch is. So one counts only if it brings the run closer."""
         # Other batches are reported as that, and not by the number of those to skip.
-        if any(first.in_batch for check in self.checks if (first := first_real(check.differences))):
+        if any(first.in_batch for check in self.checks if (first := check.divergence)):
             return
-        names = list(dict.fromkeys(item.name for check in self.checks for item in check.subtraction.constants))
+        names = list(dict.fromkeys(item.name for check in self.checks for item in check.state_diff.constants))
         while len(names) > 1 and self._left > 1:
             half = names[: len(names) // 2]
             names = half if self._brings_closer(half) else names[len(half) :]
         if len(names) == 1 and self._left > 0 and self._brings_closer(names):
             for check in self.checks:
-                first = first_real(check.differences)
+                first = check.divergence
                 kind = "scheduler" if first and first.what == RATE else "attribute"
-                check.convicted += [dataclasses.replace(item, kind=kind) for item in self._suspects(check, names)]
+                check.confirmed += [dataclasses.replace(item, kind=kind) for item in self._suspects(check, names)]
 
-    def _suspects(self, check: RankCheck, names: list[str]) -> list[Unlike]:
-        differing = check.subtraction.suspects + check.subtraction.generators + check.subtraction.constants
+    def _suspects(self, check: RankCheck, names: list[str]) -> list[Mismatch]:
+        differing = check.state_diff.suspects + check.state_diff.generators + check.state_diff.constants
         return [item for item in differing if item.name in names]
 
     def _brings_closer(self, names: list[str]) -> bool:
@@ -155,10 +155,10 @@ class ValueTrials:
     def _trial(self, names: list[str]) -> tuple[_Trials, bool]:
         return self._run_with([self._suspects(check, names) for check in self.checks], FRESH_VALUE)
 
-    def _run_with(self, by_rank: list[list[Unlike]], how: str) -> tuple[_Trials, bool]:
+    def _run_with(self, by_rank: list[list[Mismatch]], how: str) -> tuple[_Trials, bool]:
         """Each rank with its steps in the trial, and whether the trial failed."""
         self._left -= 1
-        transplants = {
+        overrides = {
             str(check.rank): [
                 [pair.resumed.holder.name, pair.resumed.path, pair.fresh.holder.name, pair.fresh.path, how]
                 for suspect in suspects
@@ -167,11 +167,11 @@ class ValueTrials:
             ]
             for check, suspects in zip(self.checks, by_rank, strict=True)
         }
-        run = self.runs.resume(transplants)
+        run = self.runs.resume(overrides)
         return self._ranks_in(run), bool(failure_of(run))
 
     def _ranks_in(self, run: Run) -> _Trials:
-        ranks = followed_ranks(run.recording)
+        ranks = tracked_ranks(run.recording)
         return [
             (check, resumed_stretch(ranks[check.rank], check.fresh)) for check in self.checks if check.rank in ranks
         ]
@@ -189,19 +189,19 @@ class ValueTrials:
         second_effect = trial(second) if first_effect else effect
         return effects | (self._narrow_down(second, second_effect, trial) if second_effect else {})
 
-    def _convict(self, effects: dict[str, str]) -> None:
+    def _confirm(self, effects: dict[str, str]) -> None:
         for check in self.checks:
             for suspect in self._suspects(check, list(effects)):
                 effect, pair = effects[suspect.name], suspect.pairs[0]
                 if effect == UNKNOWN:
-                    check.unsettled.append(Unsettled(suspect, is_untried=True))
+                    check.unresolved.append(Unresolved(suspect, is_untried=True))
                 elif effect == "attribute" or (effect == "data" and holds_contents(pair.fresh.value)):
-                    check.convicted.append(suspect)
+                    check.confirmed.append(suspect)
                 elif effect != LENGTH:
-                    check.convicted.append(dataclasses.replace(suspect, kind=effect))
+                    check.confirmed.append(dataclasses.replace(suspect, kind=effect))
                 # A script may well count only the steps that are left, but it would not load that count first.
-                elif check.evidence.restored_at(pair):
-                    check.convicted.append(suspect)
+                elif check.finder.restored_at(pair):
+                    check.confirmed.append(suspect)
 
 
 def _first_effect(trials: _Trials, has_failed: bool, bit_for_bit: bool) -> str | None:
@@ -211,10 +211,10 @@ def _first_effect(trials: _Trials, has_failed: bool, bit_for_bit: bool) -> str |
 
 
 def _settle(check: RankCheck, doubt: Doubt, effect: str | None) -> None:
-    if any(item.name == doubt.name for item in check.convicted):
+    if any(item.name == doubt.name for item in check.confirmed):
         return
     if doubt.is_lost(effect):
-        kind = "scheduler" if effect == "scheduler" else "buffers" if doubt.unlike.kind == "buffers" else "attribute"
-        check.convicted.append(dataclasses.replace(doubt.unlike, kind=kind))
+        kind = "scheduler" if effect == "scheduler" else "buffers" if doubt.mismatch.kind == "buffers" else "attribute"
+        check.confirmed.append(dataclasses.replace(doubt.mismatch, kind=kind))
     elif not doubt.is_harmless(effect):
-        check.unsettled.append(Unsettled(doubt.unlike, None if effect == UNKNOWN else effect))
+        check.unresolved.append(Unresolved(doubt.mismatch, None if effect == UNKNOWN else effect))

@@ -3,24 +3,23 @@
 import dataclasses
 
 from ...analysis.state_diff.causes import SHARED_BY_RANKS
-from ...analysis.state_diff.doubts import ended_early, explain_unsettled
-from ...analysis.state_diff.ranks import WHOLE_KINDS, RankCheck, Unsettled, compared_names
+from ...analysis.state_diff.ranks import WHOLE_KINDS, RankCheck, Unresolved, compared_names
 from ...analysis.state_diff.state import KINDS
-from ...analysis.state_diff.steps import compare_steps, first_real
 from ...analysis.state_diff.suspects import comes_with_the_batch
 from ...analysis.state_diff.wording import Explained
+from ...analysis.step_diff import compare_steps, first_real
 from ...base.findings import Finding, by_importance, finding
 from ...base.results import Lost, ResumeCheck
 from ...base.text import counted, listing
 from ...recording.state_events import Raised
+from .doubts import ended_early, explain_unresolved
 from .losses import losses_of
 
 
 def judge(checks: list[RankCheck], failure: str | None, repeats: bool) -> ResumeCheck:
     """`failure` is why the resume command failed, if it did. `repeats` is false if a second resumed run differed."""
     first = checks[0]
-    assert first.fresh.stretch is not None
-    saved_at = first.fresh.stretch.steps_done
+    saved_at = first.fresh.steps_done
     result = ResumeCheck(saved_at_step=saved_at)
     result.steps_compared = min(_steps_compared(check) for check in checks)
     result.compared = compared_names(first.fresh.first or first.fresh.at_save, first.resumed.first)
@@ -28,14 +27,14 @@ def judge(checks: list[RankCheck], failure: str | None, repeats: bool) -> Resume
     differences = [check.differences for check in checks]
     differences += [compare_steps(check.fresh, check.reordered) for check in checks if check.reordered]
     real = list(filter(None, map(first_real, differences)))
-    if counting := real or [item for check in checks if check.convicted for item in check.differences]:
+    if counting := real or [item for check in checks if check.confirmed for item in check.differences]:
         result.first_divergent_step = saved_at + min(difference.step for difference in counting)
     if failure:
         result.findings.append(_failure(checks, failure, result))
     elif real and not result.lost:
         result.findings.append(_unexplained(checks, saved_at, repeats))
-    unsettled = _unsettled(result, checks)
-    result.findings += [explain_unsettled(item, check) for check, item in unsettled if not item.is_untried]
+    unresolved = _unresolved(result, checks)
+    result.findings += [explain_unresolved(item, check) for check, item in unresolved if not item.is_untried]
     result.findings = by_importance(result.findings)
     result.exact, result.verdict = _conclusion(result, checks, failure, repeats)
     result.notes = _notes(result, checks)
@@ -46,9 +45,9 @@ def _is_state(lost: Lost) -> bool:
     return lost.kind not in WHOLE_KINDS or lost.cause == SHARED_BY_RANKS
 
 
-def _unsettled(result: ResumeCheck, checks: list[RankCheck]) -> list[tuple[RankCheck, Unsettled]]:
+def _unresolved(result: ResumeCheck, checks: list[RankCheck]) -> list[tuple[RankCheck, Unresolved]]:
     """Each once, and none that is named as lost."""
-    found = {item.unlike.name: (check, item) for check in reversed(checks) for item in check.unsettled}
+    found = {item.mismatch.name: (check, item) for check in reversed(checks) for item in check.unresolved}
     return [item for name, item in found.items() if all(lost.name != name for lost in result.lost)]
 
 
@@ -82,7 +81,7 @@ def _failure(checks: list[RankCheck], failure: str, result: ResumeCheck) -> Find
 
 
 def _unexplained(checks: list[RankCheck], saved_at: int, repeats: bool) -> Finding:
-    difference = min(filter(None, (first_real(check.differences) for check in checks)), key=lambda item: item.step)
+    difference = min(filter(None, (check.divergence for check in checks)), key=lambda item: item.step)
     what = f"`{''.join(difference.keys[0])}`" if difference.keys else f"the {difference.what}"
     message = (
         f"The runs diverge at step {saved_at + difference.step:,}, first in {what}, though no state that was "
@@ -91,9 +90,7 @@ def _unexplained(checks: list[RankCheck], saved_at: int, repeats: bool) -> Findi
     if not repeats:
         message += " Two runs of the resume command also differ from each other."
         return finding("runs-diverge", message, "Seed every generator, and turn on deterministic algorithms.")
-    labels = [
-        item for check in checks for item in check.subtraction.suspects if comes_with_the_batch(item, check.fresh)
-    ]
+    labels = [item for check in checks for item in check.state_diff.suspects if comes_with_the_batch(item, check.fresh)]
     if labels:
         name = labels[0].name
         message += f" `{name}`, which comes with each batch, differs."
@@ -120,18 +117,18 @@ def _conclusion(
             None,
             f"The weights and the optimizer's state are restored {after}. Whether the resume is exact cannot be told.",
         )
-    unsettled = listing(f"`{item.unlike.name}`" for _, item in _unsettled(result, checks))
-    doubt = f"Not shown to be harmless: the difference in {unsettled}."
+    unresolved = listing(f"`{item.mismatch.name}`" for _, item in _unresolved(result, checks))
+    doubt = f"Not shown to be harmless: the difference in {unresolved}."
     if result.lost:
         kinds = {item.kind for item in result.lost}
         what = " and ".join(text for kind, text in (("data", "batches"), ("rng", "random numbers")) if kind in kinds)
-        if unsettled:
+        if unresolved:
             return False, f"The run is not the same {after}: it gets other {what}. {doubt}"
         return False, f"The state is whole {after}, but the run is not the same: it gets other {what}."
     if step := result.first_divergent_step:
         sentence = f"The state that was compared is whole {after}, but the runs diverge at step {step:,}."
-        return (False if repeats else None), f"The runs diverge at step {step:,}. {doubt}" if unsettled else sentence
-    if unsettled:
+        return (False if repeats else None), f"The runs diverge at step {step:,}. {doubt}" if unresolved else sentence
+    if unresolved:
         return None, f"Whether the resume {after} is exact cannot be told. {doubt}"
     if any(map(ended_early, checks)):
         ends = f"It ends after {counted(result.steps_compared, 'step')}, where the fresh run goes on."
@@ -154,10 +151,10 @@ def _notes(result: ResumeCheck, checks: list[RankCheck]) -> list[str]:
             "loose values. Let it train past a save."
         )
     if first.fresh.first and first.resumed.first:
-        named = {item.name for item in result.lost} | {item.unlike.holder for item in first.unsettled}
-        named |= {item.unlike.name for item in first.unsettled}
+        named = {item.name for item in result.lost} | {item.mismatch.holder for item in first.unresolved}
+        named |= {item.mismatch.name for item in first.unresolved}
         lasting = [item for item in first.lasting if item.name not in named]
-        if lasting and result.steps_compared and not first_real(first.differences):
+        if lasting and result.steps_compared and not first.divergence:
             notes.append(
                 f"These differ too, but changed nothing in {counted(result.steps_compared, 'step')}: "
                 f"{listing((f'`{item.name}`' for item in lasting), 8)}."
@@ -168,11 +165,11 @@ def _notes(result: ResumeCheck, checks: list[RankCheck]) -> list[str]:
                 "The first resumed step also gets other inputs, which may be made from what was lost. Check again "
                 "once that is restored."
             )
-        if unused := [item.holder for item in first.subtraction.unused if item.holder not in named]:
+        if unused := [item.holder for item in first.state_diff.unused if item.holder not in named]:
             notes.append(
                 f"These modules differ, but neither ran nor changed: {listing(f'`{name}`' for name in unused)}."
             )
-    if untried := [f"`{item.unlike.name}`" for _, item in _unsettled(result, checks) if item.is_untried]:
+    if untried := [f"`{item.mismatch.name}`" for _, item in _unresolved(result, checks) if item.is_untried]:
         notes.append(f"These differ too, and it could not be told whether they affect training: {listing(untried, 8)}.")
     if any(item.is_rounding for check in checks for item in check.differences) and result.exact:
         notes.append(

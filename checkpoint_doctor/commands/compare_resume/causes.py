@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 
 from ...analysis import allocator
-from ...analysis.config_diff import Pair
+from ...analysis.config_diff import RunPair
 from ...analysis.memory_diff.shares import Peaks, Share, shares_between, shares_until_failure
 from ...analysis.memory_diff.start_up import replaced_state, state_twice
 from ...analysis.memory_diff.subtraction import peaks_of
@@ -81,7 +81,7 @@ def with_causes(measured: Measured, fresh: Measured) -> tuple[Trial, list[Share]
 
 def shares_against_fresh(measured: Measured, fresh: Measured) -> list[Share]:
     """For a run that did not finish, they are only what it held when it stopped."""
-    pair = Pair(measured.process, fresh.process)
+    pair = RunPair(measured.process, fresh.process)
     if measured.trial.status != "ok":
         return shares_until_failure(pair, _peaks(measured), _peaks(fresh))
     shares = shares_between(pair, _peaks(measured), _peaks(fresh))

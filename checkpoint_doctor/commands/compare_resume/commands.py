@@ -10,7 +10,7 @@ from ...analysis.comparability import (
     restored_optimizer_at,
     why_not_comparable,
 )
-from ...analysis.config_diff import Pair
+from ...analysis.config_diff import RunPair
 from ...analysis.memory_diff.subtraction import ledger_of, peaks_of
 from ...analysis.processes import by_rank, checkpoint_loads, device_of, node_host_peak, noticeable_bytes
 from ...analysis.run.resume_findings import Resume, load_findings
@@ -88,11 +88,11 @@ def compare_commands(runs: CommandRuns, fresh_words: list[str], resume_words: li
 def _resume(row: Trial, process: Process, fresh_row: Trial, baseline: Process | None) -> Resume:
     """One rank against the same rank of the fresh run, or by itself where that has nothing to subtract."""
     if not (fresh_row.status == "ok" and baseline and ledger_of(baseline, TRAINING) and baseline.last(TrainingConfig)):
-        return Resume(Pair(process), tries_edits=True)
+        return Resume(RunPair(process), tries_edits=True)
     measured, fresh = measure_command(row, process), measure_command(fresh_row, baseline)
     trial = against_fresh(measured, fresh)
     has_gap = not trial.removes_extra or (trial.extra_reserved_bytes or 0) > tolerance(fresh.trial)
-    return Resume(Pair(process, baseline), shares_against_fresh(measured, fresh), has_gap, tries_edits=True)
+    return Resume(RunPair(process, baseline), shares_against_fresh(measured, fresh), has_gap, tries_edits=True)
 
 
 def _resume_failed(reason: str | None) -> str:

@@ -2,26 +2,35 @@
 
 from dataclasses import dataclass, field
 
-from ...analysis.state_diff import steps
-from ...analysis.state_diff.followed import first_steps, follow
 from ...analysis.state_diff.ranks import RankCheck, compared_names, resumed_stretch
 from ...analysis.state_diff.wording import describe_difference
+from ...analysis.step_diff import (
+    GRADIENTS,
+    INPUTS,
+    LOSS,
+    ORDER,
+    RATE,
+    RNG,
+    STARTING_WEIGHTS,
+    STATE,
+    Difference,
+    compare_fingerprints,
+)
+from ...analysis.training_state import first_steps, track
 from ...base.findings import Finding, finding
 from ...base.text import counted, listing
 from ...recording.events import Fingerprint, Step
 from ...recording.reader import Process
 from ...recording.state_events import Save, Stretch
 
-_STARTING_WEIGHTS = "starting weights"
-# In the order in which a step comes to them.
 _ADVICE = {
-    _STARTING_WEIGHTS: "Build both models from the same seed, or load the same weights.",
-    "inputs": "Check the data order, the augmentation's seed, and that a resumed loader continues where it stopped.",
-    "RNG": "Seed both runs alike, and restore the generators when resuming, as safe_resume() does.",
-    "loss": "Look at the labels, buffers, other modules, precision, train or eval mode, and the loss scale.",
-    "learning rate": "Check how often the scheduler steps, and that its state is restored.",
-    "gradients": "With the same loss, look at clipping, accumulation, loss scaling and nondeterministic kernels.",
-    "weights": "With the same gradients, look at the optimizer's settings, and that its state is restored.",
+    STARTING_WEIGHTS: "Build both models from the same seed, or load the same weights.",
+    INPUTS: "Check the data order, the augmentation's seed, and that a resumed loader continues where it stopped.",
+    RNG: "Seed both runs alike, and restore the generators when resuming, as safe_resume() does.",
+    LOSS: "Look at the labels, buffers, other modules, precision, train or eval mode, and the loss scale.",
+    RATE: "Check how often the scheduler steps, and that its state is restored.",
+    GRADIENTS: "With the same loss, look at clipping, accumulation, loss scaling and nondeterministic kernels.",
+    STATE: "With the same gradients, look at the optimizer's settings, and that its state is restored.",
 }
 _ASK_CHECK_RESUME = "ckpt-doctor check-resume tells where it was lost."
 _FINGERPRINTS = "each step's inputs, loss and learning rate, and the first optimizer's weights and gradients"
@@ -71,15 +80,17 @@ def find_divergence(pairs: list[tuple[Process, Process]], versions: tuple[int, i
     ordered = [(a, b) if b_is_later else (b, a) for a, b in pairs]
     shared = [_shared_steps(earlier, later, recorded) for earlier, later in ordered]
     found = [item for check in checks if (item := _in_state(check, done))]
-    found = found or [item for rank in shared if (item := _in_fingerprints(rank, done))]
+    if not found:
+        firsts = (next(compare_fingerprints(rank, after_resume=done > 0), None) for rank in shared)
+        found = [_Found(done + first.step, first.what) for first in firsts if first]
     compared = len(shared[0])
     result = Divergence("", done if b_is_later else -done, compared)
     later, earlier = "BA" if b_is_later else "AB"
     lined_up = f"{later} begins after step {done:,} of {earlier}. " if done else ""
     if found:
-        first = min(found, key=lambda item: (item.step, list(_ADVICE).index(item.cause)))
-        result.step, result.cause = first.step, first.cause
-        words = first.words or f"first in the {first.cause}"
+        first = min(found, key=lambda item: (item.step, ORDER.index(item.cause)))
+        result.step, result.cause = first.step, "weights" if first.cause == STATE else first.cause
+        words = first.words or f"first in the {result.cause}"
         result.sentence = f"{lined_up}The runs diverge at step {first.step:,}, {words}."
         result.findings = first.findings or [finding("runs-diverge", result.sentence, _ADVICE[first.cause])]
     elif compared:
@@ -117,11 +128,11 @@ def _scope(checks: list[RankCheck]) -> str:
 
 
 def _in_state(check: RankCheck, done: int) -> _Found | None:
-    difference = steps.first_real(check.differences)
-    lost = check.subtraction.lost
+    difference = check.divergence
+    lost = check.state_diff.lost
     if lost:
         is_in_model = lost[0].kind in ("structure", "weights", "buffers")
-        cause = _STARTING_WEIGHTS if is_in_model or not difference else _cause(check, difference)
+        cause = STARTING_WEIGHTS if is_in_model or not difference else _cause(check, difference)
         findings = [
             finding("runs-diverge", describe_difference(item), _ASK_CHECK_RESUME, holder=item.name) for item in lost
         ]
@@ -138,10 +149,8 @@ def _in_state(check: RankCheck, done: int) -> _Found | None:
     return found
 
 
-def _cause(check: RankCheck, difference: steps.Difference) -> str:
-    if difference.what == steps.LOSS and check.generators:
-        return "RNG"
-    return "weights" if difference.what == steps.STATE else difference.what
+def _cause(check: RankCheck, difference: Difference) -> str:
+    return RNG if difference.what == LOSS and check.generators else difference.what
 
 
 def _fingerprinted(process: Process) -> dict[int, Step]:
@@ -187,35 +196,6 @@ def _shared_steps(earlier: Process, later: Process, recorded: int) -> list[tuple
     )
 
 
-def _in_fingerprints(shared: list[tuple[Step, Step]], done: int) -> _Found | None:
-    for number, (a, b) in enumerate(shared, 1):
-        # With several optimizers, a recorded step also has the end of the one before, which a resumed run lacks.
-        only_results = done > 0 and number == 1 and _prints(a).gradients == _prints(b).gradients
-        if cause := _first_difference(a, b, only_results):
-            return _Found(done + number, cause)
-    return None
-
-
-def _first_difference(step_a: Step, step_b: Step, only_results: bool) -> str | None:
-    a, b = _prints(step_a), _prints(step_b)
-    # Generators that differ matter only once they change a result.
-    changed_loss = "RNG" if _differ(a.rng, b.rng) else "loss"
-    passes = [("inputs", a.inputs, b.inputs), (changed_loss, step_a.loss, step_b.loss)]
-    in_order = [
-        (_STARTING_WEIGHTS, a.weights_before, b.weights_before),
-        *([] if only_results else passes),
-        ("learning rate", step_a.lr, step_b.lr),
-        ("gradients", a.gradients, b.gradients),
-        ("weights", a.weights, b.weights),
-    ]
-    return next((name for name, one, other in in_order if _differ(one, other)), None)
-
-
-def _differ(a: float | None, b: float | None) -> bool:
-    # As text, so that NaN equals NaN.
-    return a is not None and b is not None and repr(a) != repr(b)
-
-
 def resume_of(earlier: Process, later: Process) -> RankCheck | None:
     """None unless `later` begins with trained tensors that `earlier` saved, and both went on from there."""
     saves = {save.stretch: save for save in earlier.all(Save)}
@@ -224,7 +204,7 @@ def resume_of(earlier: Process, later: Process) -> RankCheck | None:
     if not any(shared.values()):
         return None
     number = max(shared, key=shared.__getitem__)
-    fresh = follow(earlier, next(stretch for stretch in earlier.all(Stretch) if stretch.number == number))
+    fresh = track(earlier, next(stretch for stretch in earlier.all(Stretch) if stretch.number == number))
     check = RankCheck(earlier.rank, fresh, resumed_stretch(later, fresh), [saves[number]])
     return check if fresh.updates and check.resumed.updates else None
 
@@ -232,5 +212,5 @@ def resume_of(earlier: Process, later: Process) -> RankCheck | None:
 def _first_tensors(process: Process) -> set[str]:
     """The digests of the trained weights and the optimizers' state, as the run's first step begins."""
     stretch = first_steps(process)
-    values = [entry.value for entry in follow(process, stretch).first.values()] if stretch else []
+    values = [entry.value for entry in track(process, stretch).first.values()] if stretch else []
     return {value.digest for value in values if value.shape and (value.stepped or value.kind == "optimizer-state")}

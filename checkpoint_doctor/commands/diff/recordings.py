@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Iterator
 
-from ...analysis.config_diff import Pair
+from ...analysis.config_diff import RunPair
 from ...analysis.memory_diff.shares import Peaks, Share, shares_between
 from ...analysis.memory_diff.subtraction import ledger_of, peaks_of
 from ...analysis.processes import (
@@ -119,8 +119,8 @@ def _need_gap(a: Rank, b: Rank) -> list[str]:
     return [f"{more} needs {format_size(high - low)} more than {less}, which needs {format_size(low)}."]
 
 
-def _pair(process_a: Process, process_b: Process, subject: str) -> Pair:
-    return Pair(process_b, process_a, "B", "A") if subject == "B" else Pair(process_a, process_b, "A", "B")
+def _pair(process_a: Process, process_b: Process, subject: str) -> RunPair:
+    return RunPair(process_b, process_a, "B", "A") if subject == "B" else RunPair(process_a, process_b, "A", "B")
 
 
 def _account(a: tuple[Process, Rank], b: tuple[Process, Rank]) -> tuple[list[Share], int]:

@@ -104,3 +104,8 @@ def test_a_resume_that_does_other_work_is_given_its_bytes():
 def test_runs_with_other_batches_are_not_comparable():
     reasons = why_not_comparable(a_process(*steps()), a_process(*steps(batch_shape=[16, 8])))
     assert reasons == ["the largest batch is 32x8 when fresh and 16x8 when resumed"]
+
+
+def test_no_strategy_is_advised_where_the_fresh_start_does_not_fit():
+    result = judged(row("kept", status="oom"), fresh=row("fresh", status="oom"))
+    assert [item.fix for item in result.findings] == ["Lower the batch size, or raise --memory-limit."] * 2

@@ -2,8 +2,8 @@
 
 import pytest
 
-from checkpoint_doctor.analysis.state_diff.followed import follow
 from checkpoint_doctor.analysis.state_diff.ranks import RankCheck
+from checkpoint_doctor.analysis.training_state import track
 from checkpoint_doctor.commands.check_resume.verdict import judge
 from checkpoint_doctor.recording.reader import Process
 from checkpoint_doctor.recording.state_events import FORWARD, GENERATOR, Holder, Inventory, Stretch, Update, Value
@@ -18,7 +18,7 @@ def one_step(seed):
     flags = dict.fromkeys(("had_gradients", "skipped", "on_gpu"), False)
     results = {"losses": [seed], "gradients": str(seed), "gradient_sample": [seed]}
     process.add(Update(stretch=1, step=1, inputs=["#1"], batch_size=4, rates=[0.1], **results, **flags))
-    return follow(process, stretch)
+    return track(process, stretch)
 
 
 @pytest.mark.parametrize(

@@ -2,8 +2,8 @@
 
 import pytest
 
-from checkpoint_doctor.analysis.state_diff.followed import Followed
-from checkpoint_doctor.analysis.state_diff.steps import compare_steps, first_real
+from checkpoint_doctor.analysis.step_diff import compare_steps, first_real
+from checkpoint_doctor.analysis.training_state import TrackedRun
 from checkpoint_doctor.recording.reader import Process
 from checkpoint_doctor.recording.state_events import Stretch, Update
 
@@ -25,7 +25,7 @@ def one_update(error, on_gpu):
             on_gpu=on_gpu,
         )
     )
-    return Followed(process, stretch, [])
+    return TrackedRun(process, stretch, [])
 
 
 @pytest.mark.parametrize(("error", "on_gpu", "what"), [(1e-6, True, None), (0.1, True, "loss"), (1e-6, False, "loss")])

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from recordings import MIB, PEAK, a_load, a_process, a_startup, out_of_memory, steps
 
-from checkpoint_doctor.analysis.config_diff import Pair, overwritten_settings
+from checkpoint_doctor.analysis.config_diff import RunPair, overwritten_settings
 from checkpoint_doctor.analysis.memory_diff.subtraction import subtract
 from checkpoint_doctor.base.results import Trial
 from checkpoint_doctor.commands.compare_resume.causes import shares_against_fresh, with_causes
@@ -145,12 +145,12 @@ def test_which_replaced_settings_count(wanted, saved, used, verdict):
     resumed = with_optimizer(used, OptimizerLoad(identity=1, location="train.py:7", before=[wanted], after=[saved]))
     found = [
         "doubtful" if item.is_doubtful else "sure"
-        for item in overwritten_settings(Pair(resumed, with_optimizer(wanted)))
+        for item in overwritten_settings(RunPair(resumed, with_optimizer(wanted)))
     ]
     assert found == ([verdict] if verdict else [])
 
 
 def test_a_setting_that_the_fresh_run_varies_is_on_a_schedule():
     load = OptimizerLoad(identity=1, location="train.py:7", before=[{"momentum": 0.8}], after=[{"momentum": 0.9}])
-    pair = Pair(with_optimizer({"momentum": 0.9}, load), with_optimizer({"momentum": 0.81}, varying=["momentum"]))
+    pair = RunPair(with_optimizer({"momentum": 0.9}, load), with_optimizer({"momentum": 0.81}, varying=["momentum"]))
     assert list(overwritten_settings(pair)) == []

@@ -1,23 +1,32 @@
-"""Compares two stretches update by update, and tells rounding noise from a real difference."""
+"""Compares two runs step by step, and tells rounding noise from a real difference.
+
+A recording has up to three levels of detail: losses, the fingerprints of `watch --fingerprint`, and the updates after
+a save or a load.
+"""
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from ...recording.events import Setup
-from ...recording.state_events import Update
-from .followed import Followed
-from .naming import Key, State
-from .state import differs, shadow_keys
+from ..recording.events import Fingerprint, Setup, Step
+from ..recording.reader import Process, Recording
+from ..recording.state_events import Update
+from .processes import by_rank
+from .training_state import Key, State, TrackedRun, differs, shadow_keys
 
 # Kernels that add in no fixed order move a loss and a gradient by at most about this much, even in bfloat16.
-_LOSS_NOISE, GRADIENT_NOISE = 1e-3, 2e-2
+LOSS_NOISE, _GRADIENT_NOISE = 1e-3, 2e-2
+# A sum in another order moves a float32 loss by less than this.
+_SAME_LOSS = 1e-4
 # As a share of how far the update moved the state.
 _STATE_NOISE = 0.1
 # Training then amplifies the noise. Past the limit, two gradients are as unlike as those of two batches.
 _GROWTH_PER_UPDATE, _MOST_GRADIENT_NOISE = 4.0, 0.5
 
+# What can differ, in the order in which a step comes to it.
+STARTING_WEIGHTS, RNG = "starting weights", "RNG"
 INPUTS, LOSS, RATE, GRADIENTS, STATE = "inputs", "loss", "learning rate", "gradients", "state"
+ORDER = (STARTING_WEIGHTS, INPUTS, RNG, LOSS, RATE, GRADIENTS, STATE)
 
 
 @dataclass
@@ -32,7 +41,7 @@ class Difference:
     keys: list[Key] = field(default_factory=list)
 
 
-def compare_steps(a: Followed, b: Followed) -> list[Difference]:
+def compare_steps(a: TrackedRun, b: TrackedRun) -> list[Difference]:
     """In the order in which they arise."""
     found: list[Difference] = []
     setup = a.process.last(Setup)
@@ -59,7 +68,7 @@ def first_real(differences: list[Difference]) -> Difference | None:
     return next((item for item in differences if not item.is_rounding), None)
 
 
-def gradient_gap(a: Update, b: Update) -> float:
+def _gradient_gap(a: Update, b: Update) -> float:
     """As a share of the size of the first one's gradients."""
     return _distance(a.gradient_sample, b.gradient_sample) / (_size(a.gradient_sample) or 1)
 
@@ -67,8 +76,8 @@ def gradient_gap(a: Update, b: Update) -> float:
 def _in_update(a: Update, b: Update, allowance: float, noisy_before: bool) -> Iterator[Difference]:
     # With equal gradients, whatever else differs was a warm-up or an evaluation.
     if a.gradients != b.gradients:
-        gap = gradient_gap(a, b)
-        gradients_near = gap < allowance * GRADIENT_NOISE
+        gap = _gradient_gap(a, b)
+        gradients_near = gap < allowance * _GRADIENT_NOISE
         inputs = list(zip(reversed(a.inputs), reversed(b.inputs), strict=False))
         if any(one != other for one, other in inputs):
             # Inputs that another model made carry its noise.
@@ -76,13 +85,12 @@ def _in_update(a: Update, b: Update, allowance: float, noisy_before: bool) -> It
             in_batch = any(one.partition(":")[0] != other.partition(":")[0] for one, other in inputs)
             yield Difference(a.step, INPUTS, is_rounding, in_batch)
         losses = list(zip(reversed(a.losses), reversed(b.losses), strict=False))
-        # As text, so that NaN equals NaN.
-        if any(repr(one) != repr(other) for one, other in losses):
-            tolerance = allowance * _LOSS_NOISE
+        if any(_differ(one, other) for one, other in losses):
+            tolerance = allowance * LOSS_NOISE
             near = all(math.isclose(one, other, rel_tol=tolerance, abs_tol=tolerance / 100) for one, other in losses)
             yield Difference(a.step, LOSS, near)
     if a.rates != b.rates:
-        near = allowance > 0 and noisy_before and _distance(a.rates, b.rates) < _LOSS_NOISE * _size(a.rates) / 100
+        near = allowance > 0 and noisy_before and _distance(a.rates, b.rates) < LOSS_NOISE * _size(a.rates) / 100
         yield Difference(a.step, RATE, near)
     if a.gradients != b.gradients:
         yield Difference(a.step, GRADIENTS, gradients_near)
@@ -105,6 +113,53 @@ def _in_state(
         move = math.hypot(*(_distance(a[key].value.sample, before[key].value.sample) for key in keys if key in before))
         near = gap <= allowance * _STATE_NOISE * move or (is_stepped and not same_gradients)
         yield Difference(step, STATE, allowance > 0 and near, keys=keys)
+
+
+def differ_only_in_last_digits(a: Update, b: Update) -> bool:
+    # A backward pass may start from a tensor that is no scalar, and then there is no loss to go by.
+    same_losses = all(math.isclose(x, y, rel_tol=_SAME_LOSS) for x, y in zip(a.losses, b.losses, strict=False))
+    return same_losses and _gradient_gap(a, b) < _GRADIENT_NOISE
+
+
+def compare_fingerprints(shared: list[tuple[Step, Step]], after_resume: bool) -> Iterator[Difference]:
+    """For steps that are lined up. Checksums cannot tell rounding from a real difference."""
+    for number, (step_a, step_b) in enumerate(shared, 1):
+        a, b = step_a.fingerprint or Fingerprint(), step_b.fingerprint or Fingerprint()
+        # Generators that differ matter only once they change a result.
+        passes = {INPUTS: (a.inputs, b.inputs), RNG if _differ(a.rng, b.rng) else LOSS: (step_a.loss, step_b.loss)}
+        # With several optimizers, a recorded step also has the end of the one before, which a resumed run lacks.
+        only_results = after_resume and number == 1 and a.gradients == b.gradients
+        parts = {
+            STARTING_WEIGHTS: (a.weights_before, b.weights_before),
+            **({} if only_results else passes),
+            RATE: (step_a.lr, step_b.lr),
+            GRADIENTS: (a.gradients, b.gradients),
+            STATE: (a.weights, b.weights),
+        }
+        yield from (Difference(number, what) for what, values in parts.items() if _differ(*values))
+
+
+def loss_gap(a: Recording, b: Recording) -> float | None:
+    """The largest relative difference between their losses. None where they have none to compare."""
+    theirs = by_rank(b)
+    gaps = [
+        _relative_gap(one.loss, other.loss)
+        for rank, process in by_rank(a).items()
+        for one, other in zip(process.all(Step), theirs.get(rank, Process()).all(Step), strict=False)
+        if one.loss is not None and other.loss is not None
+    ]
+    return max(gaps, default=None)
+
+
+def _relative_gap(a: float, b: float) -> float:
+    if a == b or not _differ(a, b):
+        return 0
+    return abs(a - b) / max(abs(a), abs(b)) if math.isfinite(a) and math.isfinite(b) else math.inf
+
+
+def _differ(a: float | None, b: float | None) -> bool:
+    # As text, so that NaN equals NaN.
+    return a is not None and b is not None and repr(a) != repr(b)
 
 
 def _distance(a: list[float] | None, b: list[float] | None) -> float:
