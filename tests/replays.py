@@ -7,7 +7,9 @@ To add one, write NAME.json with `prepare`, a shell's line that makes its checkp
 """
 
 import contextlib
+import importlib.util
 import io
+import itertools
 import json
 import lzma
 import os
@@ -39,39 +41,71 @@ def case(name):
 
 
 def replay(name):
-    stored = lzma.decompress((FOLDER / f"{name}.runs.xz").read_bytes()).decode()
-    with _project([ROOT / "fixtures"]) as folder:
-        runs = json.loads(stored.replace(PROJECT, folder))
-
-        def run(*_, **__):
-            stored = runs.pop(0)
-            Path("run.jsonl").write_text(stored["recording"])
-            recording = read_recording("run.jsonl")
-            return Run(recording, recording.ending, stored["log"])
-
-        no_guard = mock.patch.object(Guard, "strongest", lambda scratch, _: Guard(scratch))
-        with mock.patch.object(Launcher, "run", run), no_guard:
-            result = _result_of(case(name)["arguments"], folder)
-    assert not runs, "the command asked for fewer runs than it did"
-    return result
+    with _project([ROOT / "fixtures"]) as folder, replaying(FOLDER / f"{name}.runs.xz", folder):
+        return _result_of(case(name)["arguments"], folder)
 
 
 def record(name, *scripts):
-    runs, launch = [], Launcher.run
-
-    def run(*args, **options):
-        done = launch(*args, **options)
-        log = done.log_tail if done.ending.status else ""
-        runs.append({"recording": Path(done.recording.path).read_text(), "log": log})
-        return done
-
-    with _project([ROOT / "fixtures", *scripts]) as folder, mock.patch.object(Launcher, "run", run):
+    with _project([ROOT / "fixtures", *scripts]) as folder, recording(FOLDER / f"{name}.runs.xz", folder):
         subprocess.run(case(name)["prepare"], shell=True, check=True)
         _result_of(case(name)["arguments"], folder)
-    text = json.dumps(runs).replace(folder, PROJECT).replace(sys.prefix, "/python").replace(str(ROOT), "/source")
-    text = text.replace(f'"{Path.home()}/', '"/home/')
-    (FOLDER / f"{name}.runs.xz").write_bytes(lzma.compress(text.encode()))
     accept(name)
+
+
+@contextlib.contextmanager
+def replaying(path, folder):
+    """No command is started. Each launch gets the next of the runs in `path`, as if it had run in `folder`."""
+    runs = json.loads(lzma.decompress(path.read_bytes()).decode().replace(PROJECT, folder))
+
+    def run(launcher, command, plan, *_):
+        assert runs, "the command asked for more runs than were recorded"
+        stored = runs.pop(0)
+        with tempfile.NamedTemporaryFile("w", suffix=".jsonl") as file:
+            print(stored["recording"], end="", file=file, flush=True)
+            contents = read_recording(file.name)
+        if stored.get("request"):
+            is_same = _arguments(command) == _arguments(contents.header.command)
+            assert is_same and stored["request"] == _request(command, plan), "the command has changed: record it again"
+        return Run(contents, contents.ending, stored["log"])
+
+    no_guard = mock.patch.object(Guard, "strongest", lambda scratch, _: Guard(scratch))
+    with mock.patch.object(Launcher, "run", run), no_guard:
+        yield
+    assert not runs, "the command asked for fewer runs than it did"
+
+
+@contextlib.contextmanager
+def recording(path, folder):
+    """Commands run for real, in `folder`, and their runs are kept in `path`."""
+    runs, launch = [], Launcher.run
+
+    def run(launcher, command, plan, *args):
+        done = launch(launcher, command, plan, *args)
+        log = done.log_tail if done.ending.status else ""
+        runs.append(
+            {"recording": Path(done.recording.path).read_text(), "log": log, "request": _request(command, plan)}
+        )
+        return done
+
+    with mock.patch.object(Launcher, "run", run):
+        yield
+    text = json.dumps(runs).replace(folder, PROJECT).replace(sys.prefix, "/python").replace(str(ROOT), "/source")
+    packages = Path(importlib.util.find_spec("torch").origin).parent.parent
+    text = text.replace(str(packages), "/python/site-packages").replace(f'"{Path.home()}/', '"/home/')
+    path.write_bytes(lzma.compress(text.encode()))
+
+
+def _arguments(command):
+    return list(itertools.takewhile(lambda word: not word.endswith(".py"), reversed(command)))
+
+
+def _request(command, plan):
+    """What decides a run of check-resume, whose trials depend on what the earlier ones showed."""
+    if plan.check_resume is None:
+        return None
+    script = [Path(word) for word in command if word.endswith(".py")][-1]
+    check = plan.check_resume
+    return [zlib.crc32(script.read_bytes()), check.is_fresh, check.steps, check.copied_after, check.transplants]
 
 
 def accept(*names):

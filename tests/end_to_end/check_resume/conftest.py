@@ -1,9 +1,17 @@
+"""A test that takes `python` starts real processes. One that takes `replayed` judges runs that were recorded earlier.
+
+RECORD_RUNS=1 pytest ... runs those for real too, and keeps their runs in samples/check_resume/.
+"""
+
+import os
 import subprocess
 import sys
 import tempfile
+import zlib
 
 import pytest
-from support import SCRIPTS
+import replays
+from support import SAMPLES, SCRIPTS
 
 from checkpoint_doctor.launch.guard.trials import Guard
 
@@ -20,6 +28,20 @@ def python():
             server.stdout.readline()
             yield [sys.executable, "-S", script, "run", address]
             server.kill()
+
+
+@pytest.fixture
+def replayed(request, tmp_path):
+    """The same, for a test of the verdict's logic."""
+    name, _, parameters = request.node.name.removeprefix("test_").partition("[")
+    variant = f"-{zlib.crc32(parameters.encode()):08x}" if parameters else ""
+    path = SAMPLES / "check_resume" / f"{name}{variant}.runs.xz"
+    if os.environ.get("RECORD_RUNS"):
+        with replays.recording(path, str(tmp_path)):
+            yield request.getfixturevalue("python")
+    else:
+        with replays.replaying(path, str(tmp_path)):
+            yield ["python"]
 
 
 @pytest.fixture(autouse=True)

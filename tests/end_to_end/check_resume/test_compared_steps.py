@@ -25,17 +25,21 @@ for number in range(first, 12):
     ("saved", "written", "step", "lost"),
     [
         ("copied", 3, 3, []),
-        ("copied", 8, 3, []),
         ("copied", 11, 3, []),
         ("copied | {'optimizer': optimizer.state_dict()}", 4, 3, [("optimizer.state", "saved-wrongly")]),
         ("state(number) | {'model': copied['model']}", 4, 5, [("model", "saved-wrongly")]),
     ],
 )
-def test_a_copy_of_the_state_that_is_written_some_steps_later(python, saved, written, step, lost):
-    result, _ = check_script(python, LATE_SAVE.replace("SAVED", saved).replace("WRITTEN", str(written)))
+def test_a_copy_of_the_state_that_is_written_some_steps_later(replayed, saved, written, step, lost):
+    result, _ = check_script(replayed, LATE_SAVE.replace("SAVED", saved).replace("WRITTEN", str(written)))
     assert [(item.name, item.cause) for item in result.lost] == lost
     assert (result.exact, result.saved_at_step) == (not lost, step)
     assert f"The save holds the weights of step 3, and was written after step {written + 1}." in result.notes
+
+
+def test_the_probe_knows_the_weights_of_an_earlier_step_in_a_save(python):
+    result, _ = check_script(python, LATE_SAVE.replace("SAVED", "copied").replace("WRITTEN", "8"))
+    assert (result.exact, result.saved_at_step) == (True, 3)
 
 
 def test_a_save_by_a_worker_that_serves_a_queue(python):
@@ -66,7 +70,7 @@ def test_a_save_by_a_worker_that_serves_a_queue(python):
     ("fails", "exact"),
     [("number == 10", True), ("resuming and number == 11", True), ("resuming and number == 10", False)],
 )
-def test_a_late_failure_counts_only_where_the_fresh_run_trained_on(python, fails, exact):
+def test_a_late_failure_counts_only_where_the_fresh_run_trained_on(replayed, fails, exact):
     body = f"""
     if resuming:
         load()
@@ -75,11 +79,11 @@ def test_a_late_failure_counts_only_where_the_fresh_run_trained_on(python, fails
         if number == 2: save()
         assert not ({fails})
     """
-    result, _ = check_script(python, body, steps=None)
+    result, _ = check_script(replayed, body, steps=None)
     assert (result.exact, codes(result)) == (exact, set() if exact else {"state-lost"})
 
 
-def test_a_fresh_command_that_resumes_a_finished_run(python):
+def test_a_fresh_command_that_resumes_a_finished_run(replayed):
     torch.save({"weight": torch.ones(2)}, "done.pt")
     with pytest.raises(RunError, match=r"loaded .*done.pt.*a folder that has no checkpoint"):
-        check_script(python, "torch.load('done.pt')")
+        check_script(replayed, "torch.load('done.pt')")

@@ -44,7 +44,7 @@ def test_timers_and_logs_are_shown_harmless_by_one_run(python, resumes):
     assert (result.exact, result.findings, len(resumes)) == (True, [], 2)
 
 
-def test_a_count_since_the_resume_is_meant_to_differ(python):
+def test_a_count_since_the_resume_is_meant_to_differ(replayed):
     body = f"""
     first = load()["done"] if resuming else 0
     for done in range(60 - first):
@@ -52,7 +52,7 @@ def test_a_count_since_the_resume_is_meant_to_differ(python):
         step(data)
         if first + done == 6: save(done=7)
     """
-    assert check_script(python, body, steps=3)[0].exact is True
+    assert check_script(replayed, body, steps=3)[0].exact is True
 
 
 @pytest.mark.parametrize(
@@ -89,26 +89,26 @@ UNSETTLED = {
 
 
 @pytest.mark.parametrize("name", UNSETTLED)
-def test_a_value_that_may_act_later_is_named(python, name):
-    result, _ = check_loop(python, *UNSETTLED[name])
+def test_a_value_that_may_act_later_is_named(replayed, name):
+    result, _ = check_loop(replayed, *UNSETTLED[name])
     assert (result.exact, result.lost) == (None, [])
     assert [(item.severity, item.holder) for item in result.findings] == [("warning", name)]
 
 
-def test_other_random_numbers_do_not_hide_a_lost_count(python):
+def test_other_random_numbers_do_not_hide_a_lost_count(replayed):
     each_step = f"count += 12; step(torch.randn(3, 4)); {DECAY.format('count / 12')}"
-    result, _ = check_loop(python, "count = 0", each_step, "count=count", "torch.rand(1)")
+    result, _ = check_loop(replayed, "count = 0", each_step, "count=count", "torch.rand(1)")
     assert ("count", "never-loaded") in [(item.name, item.cause) for item in result.lost]
 
 
-def test_a_resume_that_ends_sooner_is_not_exact(python):
+def test_a_resume_that_ends_sooner_is_not_exact(replayed):
     body = """
     if resuming: load()
     for number in range(3 * resuming, 4 if resuming else 9):
         step(data)
         if number == 2: save()
     """
-    assert check_script(python, body)[0].exact is None
+    assert check_script(replayed, body)[0].exact is None
 
 
 REPLAY = """
@@ -131,7 +131,7 @@ for number in range(7 * resuming, 60):
         ("save(rows=rows[:7])", "rows[:7] = saved['rows']; torch.rand(1)", []),
     ],
 )
-def test_a_replay_buffer_is_state(python, saved, loaded, causes):
-    result, _ = check_script(python, REPLAY.replace("SAVED", saved).replace("LOADED", loaded))
+def test_a_replay_buffer_is_state(replayed, saved, loaded, causes):
+    result, _ = check_script(replayed, REPLAY.replace("SAVED", saved).replace("LOADED", loaded))
     assert [item.cause for item in result.lost if item.name == "rows"] == causes
     assert (result.exact, "state-lost" in codes(result)) == (False, bool(causes))

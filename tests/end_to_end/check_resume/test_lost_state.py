@@ -33,7 +33,7 @@ def test_a_trained_tensor_that_the_resume_binds_anew(python):
     assert named(result) == [("scale", "detached", line("= load()"))]
 
 
-def test_statistics_and_inputs_that_only_follow_a_lost_count(python):
+def test_statistics_and_inputs_that_only_follow_a_lost_count(replayed):
     body = """
     class Centre(torch.nn.Module):
         def forward(self, batch):
@@ -48,7 +48,7 @@ def test_statistics_and_inputs_that_only_follow_a_lost_count(python):
         step(centre(torch.randn(8, 4)))
         if number == 2: save(centre=centre.state_dict())
     """
-    result, line = check_script(python, body)
+    result, line = check_script(replayed, body)
     assert named(result) == [("centre.count", "never-saved", line("torch.save"))]
     assert "may be made from what was lost" in " ".join(result.notes)
 
@@ -75,7 +75,7 @@ def test_a_callback_that_overwrites_the_weights_kept_during_a_save(python):
     assert named(result) == [("swapper.kept", "overwritten", line("self.kept = "))]
 
 
-def test_a_constant_that_the_resume_works_out_from_loaded_state(python):
+def test_a_constant_that_the_resume_works_out_from_loaded_state(replayed):
     body = """
     if resuming:
         load()
@@ -86,11 +86,11 @@ def test_a_constant_that_the_resume_works_out_from_loaded_state(python):
         optimizer.param_groups[0]["lr"] = peak / (2 + number)
         if number == 2: save()
     """
-    result, line = check_script(python, body)
+    result, line = check_script(replayed, body)
     assert named(result) == [("peak", "made-differently", line("peak = "))]
 
 
-def test_a_frozen_reference_that_is_copied_from_the_loaded_model(python):
+def test_a_frozen_reference_that_is_copied_from_the_loaded_model(replayed):
     body = """
     if resuming:
         load()
@@ -100,7 +100,7 @@ def test_a_frozen_reference_that_is_copied_from_the_loaded_model(python):
         (model(data) - 2 * reference(data)).square().mean().backward(); optimizer.step(); optimizer.zero_grad()
         if number == 2: save()
     """
-    result, line = check_script(python, body)
+    result, line = check_script(replayed, body)
     assert named(result) == [("reference", "made-differently", line("deepcopy"))]
 
 
@@ -108,7 +108,7 @@ def test_a_frozen_reference_that_is_copied_from_the_loaded_model(python):
     ("saved", "entry", "cause"),
     [("", "model", "never-saved"), ("target=model.state_dict()", "target", "saved-wrongly")],
 )
-def test_a_target_network_that_the_resume_fills_from_the_model(python, saved, entry, cause):
+def test_a_target_network_that_the_resume_fills_from_the_model(replayed, saved, entry, cause):
     body = f"""
     target = copy.deepcopy(model).requires_grad_(False)
     if resuming:
@@ -118,13 +118,13 @@ def test_a_target_network_that_the_resume_fills_from_the_model(python, saved, en
         if number % 7 == 0: target.load_state_dict(model.state_dict())
         if number == 2: save({saved})
     """
-    result, line = check_script(python, body)
+    result, line = check_script(replayed, body)
     assert named(result) == [("target", cause, line("torch.save"))]
     assert "It has the values of `model.weight`." in result.findings[0].message
 
 
 @pytest.mark.parametrize("changed", ["[1:]", "[1]"])
-def test_tensors_that_differ_are_not_shown_alike(python, changed):
+def test_tensors_that_differ_are_not_shown_alike(replayed, changed):
     body = f"""
     model.register_buffer("table", torch.zeros(1000))
     if resuming:
@@ -134,12 +134,12 @@ def test_tensors_that_differ_are_not_shown_alike(python, changed):
         step(data)
         if number == 2: save()
     """
-    (lost,) = check_script(python, body)[0].lost
+    (lost,) = check_script(replayed, body)[0].lost
     assert lost.name == "model.table"
     assert lost.saved != lost.resumed
 
 
-def test_master_weights_that_the_resume_makes_from_a_narrow_model(python):
+def test_master_weights_that_the_resume_makes_from_a_narrow_model(replayed):
     body = """
     model.bfloat16()
     masters = [param.detach().float() for param in model.parameters()]
@@ -154,11 +154,11 @@ def test_master_weights_that_the_resume_makes_from_a_narrow_model(python):
         for master, param in zip(masters, model.parameters()): param.data.copy_(master)
         if number == 2: save()
     """
-    result, line = check_script(python, body)
+    result, line = check_script(replayed, body)
     assert named(result) == [("masters", "never-saved", line("torch.save"))]
 
 
-def test_a_wrapper_that_no_longer_shares_its_state_after_the_load(python):
+def test_a_wrapper_that_no_longer_shares_its_state_after_the_load(replayed):
     body = """
     class Wrapper(torch.optim.Optimizer):
         def __init__(self, inner):
@@ -172,12 +172,12 @@ def test_a_wrapper_that_no_longer_shares_its_state_after_the_load(python):
         step(data)
         if number == 2: save()
     """
-    result, line = check_script(python, body)
+    result, line = check_script(replayed, body)
     assert named(result) == [("optimizer.inner.state", "never-loaded", line("optimizer.load_state_dict"))]
     assert "put its values into `optimizer` instead" in result.findings[0].message
 
 
-def test_a_count_that_is_loaded_and_then_reset_by_the_call_that_trains(python):
+def test_a_count_that_is_loaded_and_then_reset_by_the_call_that_trains(replayed):
     body = """
     class Agent:
         def learn(self, steps):
@@ -190,5 +190,20 @@ def test_a_count_that_is_loaded_and_then_reset_by_the_call_that_trains(python):
     agent.done = load()["done"] if resuming else 0
     agent.learn(9 - agent.done)
     """
-    result, line = check_script(python, body)
+    result, line = check_script(replayed, body)
     assert named(result)[0] == ("agent.done", "overwritten", line("agent.learn"))
+
+
+@pytest.mark.parametrize(
+    ("schedule", "exact"), [("StepLR(optimizer, 100)", False), ("ExponentialLR(optimizer, 0.9)", True)]
+)
+def test_a_forgotten_scheduler_is_lost_if_it_reads_its_count(replayed, schedule, exact):
+    body = f"""
+    scheduler = torch.optim.lr_scheduler.{schedule}
+    if resuming:
+        load()
+    for number in range(3 * resuming, 9):
+        step(data); scheduler.step()
+        if number == 2: save()
+    """
+    assert check_script(replayed, body)[0].exact is exact

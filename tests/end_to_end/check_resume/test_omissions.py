@@ -7,7 +7,7 @@ import pytest
 from support import SCRIPTS, codes, line_of
 
 from checkpoint_doctor import RunError, UsageError, check_resume
-from checkpoint_doctor.analysis.state_diff import steps
+from checkpoint_doctor.analysis import step_diff
 from checkpoint_doctor.commands.check_resume.report import check_resume_document
 from checkpoint_doctor.commands.diff.recordings import diff_recordings
 from checkpoint_doctor.commands.watch.runs import watch
@@ -44,19 +44,19 @@ def test_a_whole_resume_is_exact(python, device, tmp_path):
 
 
 @pytest.mark.parametrize(("part", "name", "kind"), OMISSIONS)
-def test_each_omission_is_named_alone(python, part, name, kind):
+def test_each_omission_is_named_alone(replayed, part, name, kind):
     draw = random.Random(part)
     flag, cause = draw.choice([("--unsaved", "never-saved"), ("--unloaded", "never-loaded")])
     saved_at = draw.randint(4, 9)
-    result = check(python, flag, part, "--save-at", saved_at)
+    result = check(replayed, flag, part, "--save-at", saved_at)
     assert [(item.name, item.kind, item.cause) for item in result.lost] == [(name, kind, cause)]
     assert result.exact is False
     assert result.saved_at_step == saved_at
     assert codes(result) == {"runs-diverge" if kind in ("data", "rng") else "state-lost"}
 
 
-def test_a_scheduler_built_after_the_load_is_blamed_by_its_line(python):
-    result = check(python, "--fault", "late scheduler")
+def test_a_scheduler_built_after_the_load_is_blamed_by_its_line(replayed):
+    result = check(replayed, "--fault", "late scheduler")
     assert {(item.cause, item.location) for item in result.lost} == {("overwritten", line_of(LOOP, "Built again"))}
     assert check_resume_document(result).verdict.startswith("The resume after step 4 loses state: `scheduler")
 
@@ -66,8 +66,8 @@ def test_a_save_with_less_precision(python):
     assert (lost.name, lost.cause, lost.location) == ("model", "saved-with-less-precision", line_of(LOOP, "torch.save"))
 
 
-def test_an_optimizer_that_steps_tensors_no_longer_in_use(python):
-    result = check(python, "--fault", "assign")
+def test_an_optimizer_that_steps_tensors_no_longer_in_use(replayed):
+    result = check(replayed, "--fault", "assign")
     assert (result.lost[0].kind, result.lost[0].location) == ("structure", line_of(LOOP, "assign=True"))
     assert "state-detached" in codes(result)
 
@@ -78,8 +78,8 @@ def test_a_resume_that_raises_is_explained_by_its_state(python):
     assert "raised TypeError" in result.findings[1].message
 
 
-def test_a_script_that_ends_with_its_save_is_not_called_exact(python):
-    assert check(python, "--fault", "stops").exact is None
+def test_a_script_that_ends_with_its_save_is_not_called_exact(replayed):
+    assert check(replayed, "--fault", "stops").exact is None
 
 
 def test_a_counter_that_acts_rarely_gets_more_steps(python, monkeypatch):
@@ -89,15 +89,15 @@ def test_a_counter_that_acts_rarely_gets_more_steps(python, monkeypatch):
     assert [item.name for item in check_resume(fresh, [*fresh, "--resume", "last.pt"]).lost] == ["warm_up.count"]
 
 
-def test_a_loss_whose_effect_is_as_small_as_rounding_is_still_named(python, monkeypatch):
-    monkeypatch.setattr(steps, "_can_be_noisy", lambda *_: True)
-    monkeypatch.setattr(steps, "_STATE_NOISE", 1e6)
-    assert [item.name for item in check(python, "--unsaved", "warm_up").lost] == ["warm_up.count"]
+def test_a_loss_whose_effect_is_as_small_as_rounding_is_still_named(replayed, monkeypatch):
+    monkeypatch.setattr(step_diff, "_can_be_noisy", lambda *_: True)
+    monkeypatch.setattr(step_diff, "_STATE_NOISE", 1e6)
+    assert [item.name for item in check(replayed, "--unsaved", "warm_up").lost] == ["warm_up.count"]
 
 
-def test_a_script_that_never_saves(python):
+def test_a_script_that_never_saves(replayed):
     with pytest.raises(RunError, match=r"ended after step \d+.*lower its save interval"):
-        check(python, "--save-at", 100)
+        check(replayed, "--save-at", 100)
 
 
 def test_bad_numbers_are_refused():

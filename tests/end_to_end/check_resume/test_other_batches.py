@@ -14,7 +14,7 @@ from support import ROOT, codes, doctor
 @pytest.mark.parametrize(
     ("rows", "kinds"), [("(number + resuming * (number > 3)) % 12", ["data"]), ("order(number)", ["rng", "data"])]
 )
-def test_a_generator_is_blamed_only_if_it_changes_a_step(python, rows, kinds):
+def test_a_generator_is_blamed_only_if_it_changes_a_step(replayed, rows, kinds):
     body = f"""
     def order(number):
         return int(torch.randperm(12)[0]) if number > 3 else number
@@ -26,7 +26,7 @@ def test_a_generator_is_blamed_only_if_it_changes_a_step(python, rows, kinds):
         torch.rand(1)
         if number == 2: save()
     """
-    result, _ = check_script(python, body, steps=3)
+    result, _ = check_script(replayed, body, steps=3)
     assert [item.kind for item in result.lost] == kinds
 
 
@@ -71,13 +71,13 @@ for shifted.epoch in range(resuming, 3):
         ("range(6)", {"num_workers": 1, "persistent_workers": True}, "Persistent workers keep"),
     ],
 )
-def test_other_batches_at_the_right_position(python, indices, options, words):
-    result, _ = check_script(python, LOADERS.replace("INDICES", indices).replace("OPTIONS", str(options)))
+def test_other_batches_at_the_right_position(replayed, indices, options, words):
+    result, _ = check_script(replayed, LOADERS.replace("INDICES", indices).replace("OPTIONS", str(options)))
     assert [(item.name, item.cause) for item in result.lost] == [("training", "resumes-elsewhere")]
     assert words in result.findings[0].message
 
 
-def test_batches_that_are_skipped_again_in_the_next_epoch(python):
+def test_batches_that_are_skipped_again_in_the_next_epoch(replayed):
     body = """
     skipped = load()["done"] if resuming else 0
     for epoch in range(2):
@@ -85,12 +85,12 @@ def test_batches_that_are_skipped_again_in_the_next_epoch(python):
             step(data[number])
             if (epoch, number) == (0, 2): save(done=3)
     """
-    result, _ = check_script(python, body, steps=None)
+    result, _ = check_script(replayed, body, steps=None)
     assert [(item.kind, item.cause) for item in result.lost] == [("data", "resumes-elsewhere")]
     assert result.first_divergent_step == 13
 
 
-def test_random_masks_on_the_right_batches_are_no_fault_of_the_data(python):
+def test_random_masks_on_the_right_batches_are_no_fault_of_the_data(replayed):
     body = """
     earlier = torch.Generator().manual_seed(1).get_state()
     if resuming:
@@ -100,7 +100,7 @@ def test_random_masks_on_the_right_batches_are_no_fault_of_the_data(python):
         step(batch * torch.rand(2, 4))
         if number == 2: save(earlier=earlier, rng=earlier)
     """
-    result, _ = check_script(python, body)
+    result, _ = check_script(replayed, body)
     assert [(item.kind, item.cause) for item in result.lost] == [("rng", "loaded-wrongly")]
 
 
@@ -124,6 +124,7 @@ def test_a_vocabulary_that_is_numbered_in_the_order_of_a_set(monkeypatch):
     assert result.first_divergent_step == 4
 
 
+@pytest.mark.usefixtures("replayed")
 def test_the_order_of_a_set_matters_also_where_no_loss_is_a_scalar(monkeypatch):
     body = """
     weights = torch.tensor([float(name[5:]) for name in names][:48]).view(12, 4)
@@ -137,6 +138,7 @@ def test_the_order_of_a_set_matters_also_where_no_loss_is_a_scalar(monkeypatch):
     assert [item.cause for item in result.lost] == ["hash-order"]
 
 
+@pytest.mark.usefixtures("replayed")
 def test_files_in_the_order_of_a_set_are_only_other_batches(monkeypatch):
     body = """
     files = list(names)
@@ -151,7 +153,7 @@ def test_files_in_the_order_of_a_set_are_only_other_batches(monkeypatch):
     assert codes(result) == {"runs-diverge"}
 
 
-def test_other_labels_for_the_same_inputs_are_no_state_to_save(python):
+def test_other_labels_for_the_same_inputs_are_no_state_to_save(replayed):
     body = """
     def batches(first):
         for number in range(first, 9):
@@ -167,7 +169,7 @@ def test_other_labels_for_the_same_inputs_are_no_state_to_save(python):
         epoch(0, 2); save()
     epoch(3, 9)
     """
-    result, _ = check_script(python, body)
+    result, _ = check_script(replayed, body)
     assert result.lost == []
     assert "`target`, which comes with each batch, differs" in result.findings[0].message
 
