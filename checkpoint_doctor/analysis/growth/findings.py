@@ -12,8 +12,7 @@ from ...recording.events import Split, Step
 from ...recording.memory_events import Garbage, Workers
 from ...recording.reader import Process
 from ..processes import batch_shapes, is_on_gpu, noticeable_bytes, training_peak
-from .held import growing_holders, held_growth
-from .largest import most_of_the_peak
+from .held import growing_holders, held_growth, most_of_the_peak
 from .trends import LEAST_BYTES_A_STEP, Trend, batch_elements, is_too_brief_or_slow, steady_rise, steps_left, trend
 
 _LEAST_UNHELD_BYTES = 64 * MIB

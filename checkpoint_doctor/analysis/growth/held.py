@@ -1,19 +1,20 @@
-"""Telling apart the ways in which what a variable holds can grow."""
+"""What the script's variables hold: the ways in which that can grow, and one variable that is most of the peak."""
 
 import itertools
 import statistics
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from ...base.findings import Finding, finding
 from ...base.results import Rank
-from ...base.text import capitalised, format_size
+from ...base.text import MIB, capitalised, format_size
 from ...recording.events import Census, Holding
 from ...recording.reader import Process
-from ..processes import Value, is_on_gpu
-from .largest import largest_holder
+from ..processes import Value, is_on_gpu, training_peak
 from .trends import ENOUGH_STEPS, LEAST_BYTES_A_STEP, Trend, batch_elements, is_too_brief_or_slow, steps_left, trend
 
 _RISES_IN_A_ROW = 5
+_LEAST_BYTES = 16 * MIB
 # Of the peak. A census seldom falls on the step at which a holder is fullest.
 _COSTLY_SHARE = 1 / 3
 
@@ -190,4 +191,38 @@ def _piling_up(series: Series, size: Trend, process: Process, rank: Rank) -> Fin
         series.made_at or series.stored_at,
         series.name,
         harmless=is_too_brief_or_slow(size, rank, peak),
+    )
+
+
+class Largest(NamedTuple):
+    description: str
+    holding: Holding
+    share: float
+
+
+def largest_holder(process: Process, least_share: float = 1 / 2) -> Largest | None:
+    """The variable that held the most at any census, if that is this share of the training peak."""
+    rows = [row for census in process.all(Census) for row in census.holders.items()]
+    if not rows or not (peak := training_peak(process)):
+        return None
+    description, holding = max(rows, key=lambda row: row[1].bytes)
+    if holding.bytes < max(_LEAST_BYTES, least_share * peak):
+        return None
+    return Largest(description, holding, min(1, holding.bytes / peak))
+
+
+def most_of_the_peak(process: Process, rank: Rank) -> Iterator[Finding]:
+    """One that grew has a finding already."""
+    largest = largest_holder(process)
+    if largest is None or rank.growth.keys() & {largest.holding.name, largest.holding.grows_in}:
+        return
+    move = "keep it on the host and move a batch at a time" if is_on_gpu(process) else "map it from a file"
+    yield finding(
+        "bounded-growth",
+        f"{capitalised(largest.description)} holds {format_size(largest.holding.bytes)}, which is "
+        f"{largest.share:.0%} of the peak. It does not grow.",
+        f"This is no leak. If memory is short, make it smaller, or {move}.",
+        largest.holding.bytes,
+        largest.holding.made_at,
+        largest.holding.name,
     )

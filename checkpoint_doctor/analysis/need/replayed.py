@@ -80,7 +80,7 @@ def _peaked_after(process: Process, traced_steps: int) -> bool:
 
 
 def load_spans(process: Process, trace: allocator.Trace) -> list[tuple[int, int]]:
-    """Where each checkpoint's load begins and ends. A trial of a workload has no load events, and only one load."""
+    """Where each checkpoint's load begins and ends."""
     data = {load.number for load in process.all(Load)} - {load.number for load in checkpoint_loads(process)}
     spans, began = [], 0
     for name, position in trace.marks:

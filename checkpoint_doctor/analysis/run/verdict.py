@@ -12,11 +12,11 @@ from ...recording.memory_events import EvaluationBatches, Garbage
 from ...recording.reader import Process, Recording
 from ..config_diff import RunPair
 from ..growth import findings as growth_findings
-from ..growth.largest import largest_holder
+from ..growth.held import largest_holder
 from ..growth.trends import ENOUGH_STEPS
+from ..load_findings import Resume, load_findings
 from ..processes import checkpoint_loads, node_host_peak, noticeable_bytes, over_ranks, training_processes
 from . import evaluation_findings, need, training_findings
-from .resume_findings import Resume, load_findings
 from .summary import summarise
 from .training_findings import phase_name
 

@@ -5,17 +5,17 @@ from collections.abc import Iterator
 
 from ...analysis import allocator
 from ...analysis.config_diff import RunPair
+from ...analysis.load_findings import let_go_of
 from ...analysis.memory_diff.shares import Peaks, Share, shares_between, shares_until_failure
 from ...analysis.memory_diff.start_up import replaced_state, state_twice
 from ...analysis.memory_diff.subtraction import peaks_of
 from ...analysis.need.replayed import Replayed, load_spans, replayed, view_at_peak
-from ...analysis.run.resume_findings import let_go_of
 from ...analysis.tolerance import cost, tolerance
 from ...base.findings import Finding
 from ...base.results import Trial
 from ...base.strategies import AS_WRITTEN
 from ...base.text import format_size, listing
-from ...recording.memory_events import CHECKPOINT, FIRST_STEP, OPTIMIZER_STATE, STARTUP, STEPPED, TRAINING
+from ...recording.memory_events import CHECKPOINT, FIRST_STEP, OPTIMIZER_STATE, STEPPED, TRAINING
 from ...recording.reader import Process
 from .evidence import Evidence, Measured
 
@@ -37,11 +37,6 @@ _HELD = {
         "the optimizer's step counters were moved to the GPU, so each step waits for it to read them",
         'Load with map_location="cpu" and let load_state_dict place the state, or use safe_resume().',
         OPTIMIZER_STATE,
-    ),
-    "file-mapped": (
-        "the optimizer's state keeps the whole file mapped",
-        "Load without mmap, or use safe_resume(), which leaves no tensor backed by the file.",
-        None,
     ),
 }
 
@@ -94,16 +89,13 @@ def _peaks(measured: Measured) -> Peaks:
     trial, peaks = measured.trial, peaks_of(measured.process)
     if trial.training_peak_bytes is not None and FIRST_STEP not in peaks:
         peaks[TRAINING] = trial.training_peak_bytes
-    # A workload's trial has stages instead of spans. What is higher than all of its steps came before them.
-    if (trial.peak_allocated_bytes or 0) > max(peaks.values(), default=0):
-        peaks[STARTUP] = trial.peak_allocated_bytes or 0
     return peaks
 
 
 def _set_apart(shares: list[Share], code: str, nbytes: int, location: str | None) -> list[Share]:
     """Gives some bytes their own code, and takes them from the share that had them."""
     what, fix, category = _HELD[code]
-    sources = [share for share in shares if category and share.category == category]
+    sources = [share for share in shares if share.category == category]
     sources += [share for share in shares if share.code == "unexplained"]
     if not nbytes or not sources:
         return shares

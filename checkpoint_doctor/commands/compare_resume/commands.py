@@ -11,9 +11,9 @@ from ...analysis.comparability import (
     why_not_comparable,
 )
 from ...analysis.config_diff import RunPair
+from ...analysis.load_findings import Resume, load_findings
 from ...analysis.memory_diff.subtraction import ledger_of, peaks_of
 from ...analysis.processes import by_rank, checkpoint_loads, device_of, node_host_peak, noticeable_bytes
-from ...analysis.run.resume_findings import Resume, load_findings
 from ...analysis.run.verdict import NO_STEP_ADVICE
 from ...analysis.tolerance import tolerance
 from ...base.errors import RunError

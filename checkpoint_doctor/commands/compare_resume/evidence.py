@@ -3,8 +3,8 @@
 import dataclasses
 from dataclasses import dataclass, field
 
+from ...analysis.load_findings import misplaced_counters
 from ...analysis.processes import checkpoint_loads, highest, host_peak, nvidia_smi_peak, reserved_peak, step_seconds
-from ...analysis.run.resume_findings import misplaced_counters
 from ...base.findings import Finding
 from ...base.memory import CUDA_BLOCK_BYTES
 from ...base.results import Trial

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 
 from ...analysis.config_diff import RunPair
+from ...analysis.load_findings import change_findings
 from ...analysis.memory_diff.shares import Peaks, Share, shares_between
 from ...analysis.memory_diff.subtraction import ledger_of, peaks_of
 from ...analysis.processes import (
@@ -14,7 +15,6 @@ from ...analysis.processes import (
     noticeable_bytes,
     training_processes,
 )
-from ...analysis.run.resume_findings import change_findings
 from ...analysis.run.summary import CATEGORIES
 from ...analysis.run.training_findings import phase_name
 from ...analysis.run.verdict import diagnose_run

@@ -59,8 +59,8 @@ def test_a_healthy_resume_needs_no_fix():
 
 
 def test_the_causes_add_up_to_the_extra_memory():
-    result = judged(row("mmap", 9 * MIB, held={"file-mapped": 6 * MIB}))
-    assert finding(result, "file-mapped")["bytes"] == 6 * MIB
+    result = judged(row("kept", 9 * MIB, held={"optimizer-state-cast": 6 * MIB}))
+    assert finding(result, "optimizer-state-cast")["bytes"] == 6 * MIB
     assert finding(result, "unexplained")["bytes"] == 3 * MIB
 
 

@@ -4,8 +4,8 @@ import pytest
 from recordings import MIB, PEAK, a_load, a_process, a_startup, retained, steps
 
 from checkpoint_doctor.analysis.config_diff import RunPair
+from checkpoint_doctor.analysis.load_findings import RUN_FIX, Resume, load_findings
 from checkpoint_doctor.analysis.memory_diff.shares import Share
-from checkpoint_doctor.analysis.run.resume_findings import RUN_FIX, Resume, load_findings
 from checkpoint_doctor.recording.memory_events import OptimizerLoad
 
 KEEPS = a_process(a_load(), retained(), *steps())

@@ -7,14 +7,14 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from ...base.findings import Finding, finding
-from ...base.text import capitalised, format_size, listing
-from ...recording.events import CheckpointHolder, Load, OutOfMemory, Retained, Setup, Split, Startup, StateLoad, Step
-from ...recording.memory_events import CHECKPOINT, GRADIENTS, OTHER, STARTUP, TRAINING, TrainingConfig
-from ...recording.reader import Process
-from ..config_diff import RunPair, changes_between
-from ..memory_diff.shares import Share
-from ..memory_diff.start_up import (
+from ..base.findings import Finding, finding
+from ..base.text import capitalised, format_size, listing
+from ..recording.events import CheckpointHolder, Load, OutOfMemory, Retained, Setup, Split, Startup, StateLoad, Step
+from ..recording.memory_events import CHECKPOINT, GRADIENTS, OTHER, STARTUP, TRAINING, TrainingConfig
+from ..recording.reader import Process
+from .config_diff import RunPair, changes_between
+from .memory_diff.shares import Share
+from .memory_diff.start_up import (
     STATE_TWICE_FIX,
     gone_after_startup,
     replaced_state,
@@ -22,9 +22,9 @@ from ..memory_diff.start_up import (
     state_beside_loaded,
     state_twice,
 )
-from ..memory_diff.subtraction import ledger_of
-from ..memory_diff.wording import itemise, where_loaded
-from ..processes import (
+from .memory_diff.subtraction import ledger_of
+from .memory_diff.wording import itemise, where_loaded
+from .processes import (
     checkpoint_loads,
     device_of,
     highest,
