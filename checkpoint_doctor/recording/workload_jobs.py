@@ -96,10 +96,11 @@ class Resumed(Event, name="resumed"):
     reserved_bytes: int | None = None
 
 
-@dataclass(kw_only=True)
+@dataclass
 class Verified(Event, name="verified"):
     strategy: str
     state_matches: bool | None
+    load_seconds: float
     step_seconds: float
     # How much of the file, beyond the optimizer's state, stayed mapped through training.
     mapped_bytes: int

@@ -76,9 +76,9 @@ def measure(job: Job, script: Script) -> None:
 
 
 def verify(job: Job, script: Script) -> None:
-    """Resumes by each strategy in turn, over the state that the last one trained, and times a step.
+    """Resumes by each strategy in turn, over the state that the last one trained, and times that and a step.
 
-    A trial can do neither: looking at its state would change its memory, and the probe slows its steps down.
+    A trial can do neither: looking at its state would change its memory, and the probe slows it down.
     """
     trainer = Trainer(job, script)
     workload, own_names = trainer.workload, set(script.variables)
@@ -88,15 +88,14 @@ def verify(job: Job, script: Script) -> None:
     trainer.step()
     for how in job.resumes:
         workload.optimizer.state.clear()
-        trainer.resume(how)
+        torch.cuda.empty_cache()
+        load_seconds = trainer.resume(how).seconds
         for name in set(script.variables) - own_names:
             del script.variables[name]
         matches = None if how.strategy == FRESH else _digests(workload, job) == saved
-        seconds = min(trainer.step() for _ in range(2))
+        step_seconds = min(trainer.step() for _ in range(2))
         mapped = _mapped_beyond_state(workload, how.path)
-        script.writer.write(
-            Verified(strategy=how.strategy, state_matches=matches, step_seconds=seconds, mapped_bytes=mapped)
-        )
+        script.writer.write(Verified(how.strategy, matches, load_seconds, step_seconds, mapped))
 
 
 def _digests(workload: Workload, job: Job) -> dict[str, object]:

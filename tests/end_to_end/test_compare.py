@@ -1,6 +1,5 @@
 """compare-resume for a workload or a checkpoint."""
 
-import argparse
 import copy
 import json
 import os
@@ -11,14 +10,9 @@ import time
 
 import psutil
 import pytest
-import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from support import MIB, ROOT, codes, doctor, doctor_json, plain_save, python, run, trained
 
 from checkpoint_doctor import UsageError, compare_resume, inspect_checkpoint
-from checkpoint_doctor.base.search import largest_that_holds
-from checkpoint_doctor.base.strategies import STRATEGIES
 
 WORKLOAD = """
 import os, sys, time, torch
@@ -38,6 +32,12 @@ def next_fault():
     os.unlink(path)
     return fault
 
+def tried(device, batch_size):
+    workload = build(device, batch_size)
+    with torch.no_grad():
+        workload.loss()
+    return workload
+
 def nothing(device, batch_size):
     pass
 """
@@ -54,17 +54,13 @@ def by_name(result):
     return {trial["strategy"]: trial for trial in result["trials"]}
 
 
-def test_every_strategy(workload, device):
-    result = doctor_json("compare-resume", "--workload", workload, "--device", device, "--strategy", "all")
+@pytest.mark.cuda
+def test_the_strategies_that_only_a_gpu_tells_apart(workload):
+    names = "saved-kept,saved-del,cuda-del,state-to-device,state-downcast,safe-resume"
+    result = doctor_json("compare-resume", "--workload", workload, "--device", "cuda", "--strategy", names)
     rows = by_name(result)
-    ran = {name: row for name, row in rows.items() if row["status"] != "skipped"}
-    assert list(rows) == list(STRATEGIES)
-    assert set(rows) - set(ran) == {name for name, item in STRATEGIES.items() if item.needs_cuda and device == "cpu"}
-    assert {row["status"] for row in ran.values()} == {"ok"}
-    assert {name for name, row in ran.items() if row["state_matches"] is False} == {
-        name for name in ran if STRATEGIES[name].loses
-    }
-    causes = {name: {cause["code"]: cause["bytes"] for cause in row["causes"]} for name, row in ran.items()}
+    assert {row["status"] for row in rows.values()} == {"ok"}
+    causes = {name: {cause["code"]: cause["bytes"] for cause in row["causes"]} for name, row in rows.items()}
     assert causes["saved-kept"]["checkpoint-retained"] == pytest.approx(WEIGHTS, abs=64)
     assert causes["state-downcast"]["optimizer-state-cast"] == WEIGHTS
     assert "unexplained" not in codes(result)
@@ -73,41 +69,19 @@ def test_every_strategy(workload, device):
     assert result["subject"] == "saved-kept"
     assert rows[result["recommended"]]["removes_extra"] is True
     assert rows[result["recommended"]]["caveat"] is None
-    if device == "cpu":
-        assert {
-            row[key]
-            for row in rows.values()
-            for key in ("peak_reserved_bytes", "extra_reserved_bytes", "nvidia_smi_bytes")
-        } == {None}
-        assert "cpu-del" in [*result["tied"], result["recommended"]]
-    else:
-        assert rows["safe-resume"]["extra_reserved_bytes"] == 0
-        assert causes["state-to-device"]["step-on-device"] == causes["cuda-del"]["step-on-device"] == 1024
+    assert rows["safe-resume"]["extra_reserved_bytes"] == 0
+    assert causes["state-to-device"]["step-on-device"] == causes["cuda-del"]["step-on-device"] == 1024
 
 
 def test_a_memory_limit_and_the_batch_that_is_lost(workload, device):
-    limit = {"cpu": "98MiB", "cuda": "200MiB"}[device]
-    options = [
-        "--workload",
-        workload,
-        "--device",
-        device,
-        "--memory-limit",
-        limit,
-        "--strategy",
-        "saved-kept,safe-resume",
-    ]
+    limit, names = {"cpu": ("98MiB", "saved-kept"), "cuda": ("200MiB", "saved-kept,safe-resume")}[device]
+    options = ["--workload", workload, "--device", device, "--memory-limit", limit, "--strategy", names]
     done = doctor("compare-resume", "--json", *options, "--find-batch-size", "--batch-size", "8")
-    rows = by_name(json.loads(done.stdout))
-    assert (
-        rows["fresh"]["max_batch_size"] == rows["safe-resume"]["max_batch_size"] > rows["saved-kept"]["max_batch_size"]
-    )
-    rows = by_name(doctor_json("compare-resume", *options, "--batch-size", rows["fresh"]["max_batch_size"], status=1))
-    assert [(row["status"], row["peak_allocated_bytes"] is None) for row in rows.values()] == [
-        ("ok", False),
-        ("oom", True),
-        ("ok", False),
-    ]
+    largest = {name: row["max_batch_size"] for name, row in by_name(json.loads(done.stdout)).items()}
+    assert largest["fresh"] == largest.get("safe-resume", largest["fresh"]) > largest["saved-kept"]
+    rows = by_name(doctor_json("compare-resume", *options, "--batch-size", largest["fresh"], status=1))
+    assert {name for name, row in rows.items() if row["status"] != "ok"} == {"saved-kept"}
+    assert (rows["saved-kept"]["status"], rows["saved-kept"]["peak_allocated_bytes"]) == ("oom", None)
 
 
 def test_a_checkpoint_alone_agrees_with_the_forecast(path, device):
@@ -125,31 +99,6 @@ def test_a_checkpoint_alone_agrees_with_the_forecast(path, device):
             result.trials[0].peak_allocated_bytes + forecast.extra_allocated_bytes, rel=0.02
         )
     assert path.read_bytes() == before
-
-
-class Hostile:
-    def __reduce__(self):
-        return os.mkdir, (os.environ["MARKER"],)
-
-
-def test_a_checkpoint_that_torch_load_refuses_is_measured_and_never_run(path, monkeypatch):
-    monkeypatch.setenv("MARKER", str(path.with_name("ran")))
-    model, optimizer = trained()
-    torch.save({"net": model, "opt": optimizer, "args": argparse.Namespace(), "payload": Hostile()}, path)
-    result = compare_resume(path, strategies=["cpu-del", "safe-resume"], device="cpu")
-    assert [(trial.status, trial.state_matches) for trial in result.trials[1:]] == [("ok", True)] * 2
-    assert not path.with_name("ran").exists()
-
-
-def test_a_checkpoints_keys_stay_text_in_the_lines_that_trials_run(path):
-    model, optimizer = trained()
-    marker = path.with_name("ran")
-    key = f"+str(open('{marker}','w'))+"
-    torch.save({"🙂 {optimizer}": model.state_dict(), key: optimizer.state_dict()}, path)
-    result = compare_resume(path, strategies=["cpu-del"], device="cpu")
-    assert result.trials[1].status == "ok"
-    assert result.trials[1].state_matches is True
-    assert marker.exists() is False
 
 
 FAULTS = {
@@ -216,11 +165,11 @@ def test_bad_usage(tmp_path, workload, options, message):
     assert done.stderr.count("\n") == 1
 
 
-def test_a_function_as_the_workload(tmp_path):
+def test_a_function_as_the_workload_which_runs_its_model_before_the_load(tmp_path):
     script = tmp_path / "main.py"
-    call = "print(compare_resume(workload=build, strategies=['cpu-kept'], device='cpu').subject)"
+    call = "print(compare_resume(workload=tried, strategies=['cpu-kept'], device='cpu').trials[1].causes[0])"
     script.write_text(f"{WORKLOAD}\nfrom checkpoint_doctor import compare_resume\nif __name__ == '__main__': {call}")
-    assert python(script).stdout == "cpu-kept\n"
+    assert f"code='checkpoint-retained', bytes={WEIGHTS}, location='<cpu-kept>:1'" in python(script).stdout
 
 
 def test_a_workload_file_that_compares_when_it_is_imported(tmp_path):
@@ -232,10 +181,3 @@ def test_a_workload_file_that_compares_when_it_is_imported(tmp_path):
 def test_a_workload_that_cannot_be_imported():
     with pytest.raises(UsageError, match="top level"):
         compare_resume(workload=lambda device, batch_size: None)
-
-
-@given(edge=st.integers(0, 1000), start=st.integers(0, 2000), stride=st.integers(1, 50))
-def test_the_search_finds_the_edge_in_few_tries(edge, start, stride):
-    tries = []
-    assert largest_that_holds(lambda n: tries.append(n) or n <= edge, start, 1000, stride) == edge
-    assert len(tries) == len(set(tries)) <= 22

@@ -119,7 +119,8 @@ class WorkloadComparison:
         return prepared
 
     def _measure(self, row: Trial, job: Job) -> Measured:
-        plan = ProbePlan(steps=job.steps, memory_limit=job.memory_limit)
+        # The probe would set its limit on the first GPU. The script sets it on whichever it uses.
+        plan = ProbePlan(steps=job.steps, memory_limit=job.memory_limit if job.device == "cuda:0" else None)
         run = self._run(row.strategy, dataclasses.replace(job, action="measure"), plan)
         row.status, row.reason = outcome(run.recording, _failure(run), job.steps, job.memory_limit)
         if error := run.recording.last(JobError):
@@ -130,13 +131,14 @@ class WorkloadComparison:
         return _measured(row, next(iter(run.recording.processes), Process()))
 
     def _verify(self, resumes: list[Resume], trials: dict[str, Trial]) -> list[Verified]:
-        """Fills in whether each trial restores the saved state, and how long its steps take."""
+        """Fills in whether each trial restores the saved state, and how long its load and its steps take."""
         job = dataclasses.replace(self.job, action="verify", resumes=resumes, memory_limit=None)
         run = self._run("verify", job)
         verified = [event for process in run.recording.processes for event in process.all(Verified)]
         for event in verified:
             trial = trials[event.strategy]
-            trial.state_matches, trial.step_seconds = event.state_matches, event.step_seconds
+            trial.state_matches = event.state_matches
+            trial.load_seconds, trial.step_seconds = event.load_seconds, event.step_seconds
             if event.state_matches is False:
                 trial.caveat = trial.caveat or "the restored state differs from the saved one"
         for how in resumes[len(verified) :]:
