@@ -94,7 +94,7 @@ def verify(job: Job, script: Script) -> None:
             del script.variables[name]
         matches = None if how.strategy == FRESH else _digests(workload, job) == saved
         step_seconds = min(trainer.step() for _ in range(2))
-        mapped = _mapped_beyond_state(workload, how.path)
+        mapped = _mapped_beyond_state(workload, how.path) if job.device == "cpu" else 0
         script.writer.write(Verified(how.strategy, matches, load_seconds, step_seconds, mapped))
 
 
