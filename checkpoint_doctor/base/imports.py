@@ -39,8 +39,9 @@ def watch_imports() -> None:
 def replace_everywhere(old: object, new: object) -> None:
     """In every module, since `from library import name` may have run before the library was patched."""
     for namespace in module_namespaces():
-        for name in [name for name, value in list(namespace.items()) if value is old]:
-            namespace[name] = new
+        # Few modules have it, and this test runs no Python for each of their names.
+        if id(old) in map(id, list(namespace.values())):
+            namespace.update({name: new for name, value in list(namespace.items()) if value is old})
 
 
 def module_namespaces() -> Iterator[dict[str, Any]]:

@@ -2,6 +2,7 @@
 
 import functools
 
+from ..base.patches import Function, Layer, Patches
 from ..recording.plan import ProbePlan
 from .fix import Fix
 
@@ -16,12 +17,12 @@ class BucketViews(Fix):
     suggested_by = ("ddp-buckets",)
 
     def install(self, plan: ProbePlan) -> None:
-        from torch.nn.parallel import DistributedDataParallel
+        Patches(Layer.FIX).add("torch:nn.parallel.DistributedDataParallel.__init__", _with_views)
 
-        original = vars(DistributedDataParallel)["__init__"]
 
-        @functools.wraps(original)
-        def with_views(*args: object, **kwargs: object) -> None:
-            original(*args, **{**kwargs, "gradient_as_bucket_view": True})
+def _with_views(original: Function) -> Function:
+    @functools.wraps(original)
+    def init(*args: object, **kwargs: object) -> None:
+        original(*args, **{**kwargs, "gradient_as_bucket_view": True})
 
-        DistributedDataParallel.__init__ = with_views  # type: ignore[method-assign]
+    return init

@@ -3,6 +3,7 @@
 import ast
 from collections.abc import Sequence
 
+from ..base.patches import Layer, Patches
 from ..recording.plan import ProbePlan
 from .edits.changes import Change, Insert
 from .edits.files import NoEdit, SourceFile, imported_name
@@ -46,6 +47,4 @@ class NoEmptyCache(Fix):
     suggested_by = ("empty-cache-in-loop",)
 
     def install(self, plan: ProbePlan) -> None:
-        import torch
-
-        torch.cuda.empty_cache = torch.cuda.memory.empty_cache = lambda: None
+        Patches(Layer.FIX).add("torch:cuda.empty_cache", lambda _: lambda: None)

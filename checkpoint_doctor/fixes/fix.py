@@ -56,7 +56,7 @@ class Fix:
         """Called before the command starts."""
 
     def install(self, plan: ProbePlan) -> None:
-        """Called inside each of the command's processes, once it has imported torch."""
+        """Called inside each of the command's processes, before it imports torch."""
 
     def edit(self, script: "Script") -> list["Change"]:
         """What it changes in the user's source. Raises NoEdit where it needs a change and none is sound."""

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
+from ..base.imports import after_import
 from ..recording.events import Setting
 from ..recording.plan import ProbePlan
 from .fix import Fix
@@ -23,9 +24,7 @@ class FusedOptimizer(Fix):
         return "optimizer.fused" in settings and not settings["optimizer.fused"]
 
     def install(self, plan: ProbePlan) -> None:
-        from torch.optim.optimizer import register_optimizer_step_pre_hook
-
-        register_optimizer_step_pre_hook(_fuse)
+        after_import("torch.optim.optimizer", lambda module: module.register_optimizer_step_pre_hook(_fuse))
 
 
 def _fuse(optimizer: "Optimizer", *_: object) -> None:
@@ -51,9 +50,7 @@ class ForLoopOptimizer(Fix):
         return on_gpu if foreach is None else bool(foreach)
 
     def install(self, plan: ProbePlan) -> None:
-        from torch.optim.optimizer import register_optimizer_step_pre_hook
-
-        register_optimizer_step_pre_hook(_use_for_loop)
+        after_import("torch.optim.optimizer", lambda module: module.register_optimizer_step_pre_hook(_use_for_loop))
 
 
 def _use_for_loop(optimizer: "Optimizer", *_: object) -> None:

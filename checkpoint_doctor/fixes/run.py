@@ -16,9 +16,9 @@ class Run(Fix):
     is_reference = True
 
     def install(self, plan: ProbePlan) -> None:
-        from .cure.switch import enable_safe_resume
+        from .cure.switch import enable_for_command
 
-        enable_safe_resume()
+        enable_for_command(speaks_at_exit=False)
 
     def command(self, resume: list[str]) -> list[str]:
         return ["ckpt-doctor", "run", "--", *resume]

@@ -9,7 +9,7 @@ from .optimizer_kernels import ForLoopOptimizer, FusedOptimizer
 from .release import Release
 from .run import Run, RunExpandable
 from .to_cpu import ToCpu
-from .trial.unchanged import Unchanged
+from .unchanged import Unchanged
 
 # Those that compare-resume tries, from the one that asks least of the user to the one that asks most.
 RESUME_FIXES: list[Fix] = [

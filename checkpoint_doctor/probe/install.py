@@ -1,13 +1,12 @@
-"""Puts the probe in place once the script has imported torch, under the conditions that the launcher asked for."""
+"""Chooses what is measured in a run. It is imported once the script has imported torch."""
 
 import os
+from collections.abc import Callable
 
 import torch
 
-from ..fixes.table import FIXES
+from ..fixes.unchanged import Unchanged
 from ..recording.plan import ProbePlan
-from .hooks import training_calls
-from .hooks.probe import ObserverMaker
 from .memory.allocator_history import History
 from .memory.files_read import FilesReadObserver
 from .memory.ledger_observer import LedgerObserver
@@ -16,49 +15,68 @@ from .memory.tracer import Tracer
 from .memory.training_config import TrainingConfigObserver
 from .memory.unused import UnusedGradientsObserver, UnusedStateObserver
 from .meters import limit_memory
-from .torch_internals import when_cuda_starts
+from .recorder.call_stacks import CallStacks
+from .recorder.observer import Observer
+from .recorder.recorder import Recorder
+from .state.fresh import FreshTracker, LateSaveTracker
+from .state.resumed import ResumedTracker
+from .state.shared_folder import SharedFolder
+from .state.tracker import StateTracker
+from .state.watched import WatchedTracker
+from .torch_internals import AllocatorStats, when_cuda_starts
+
+ObserverMaker = Callable[[Recorder], Observer]
 
 
-def install(plan: ProbePlan) -> None:
-    # First, so that a fix is inside the probe's wrappers, and they see the script's own calls.
-    set_conditions(plan)
-    # The ledger reads the allocator's history, so it comes before the observer that ends that history.
-    of_memory: list[ObserverMaker] = []
-    if not plan.check_resume:
-        of_memory += [
-            LoadHostObserver,
-            TrainingConfigObserver,
-            LedgerObserver,
-            UnusedGradientsObserver,
-            UnusedStateObserver,
-        ]
-    if plan.overlay and plan.steps and not plan.check_resume:
-        of_memory.append(FilesReadObserver)
-    training_calls.install(plan, [*of_memory, *observers_for(plan)])
+class RecorderMaker:
+    """It sets CUDA up once. Each forked process then gets a recorder of its own."""
+
+    def __init__(self, plan: ProbePlan) -> None:
+        self._plan = plan
+        if plan.memory_limit:
+            when_cuda_starts(lambda: limit_memory(_own_gpu(), plan.memory_limit))
+        self._stats = AllocatorStats() if torch.backends.cuda.is_built() else None
+        self._observers = [] if plan.check_resume else _memory_observers(plan)
+
+    def make(self, notify: Callable[..., None]) -> tuple[Recorder, StateTracker | None]:
+        recorder = Recorder(self._plan, self._stats)
+        recorder.observers += [make(recorder) for make in self._observers]
+        tracker = _tracker(recorder, notify) if self._plan.follows_state else None
+        if tracker:
+            recorder.observers.append(tracker)
+        return recorder, tracker
 
 
-def set_conditions(plan: ProbePlan) -> None:
-    for fix in FIXES[plan.fix].parts if plan.fix else ():
-        fix.install(plan)
-    if plan.memory_limit:
-        when_cuda_starts(lambda: limit_memory(_own_gpu(), plan.memory_limit))
-
-
-def observers_for(plan: ProbePlan) -> list[ObserverMaker]:
-    """The measurements that follow the recorder, beyond those that every run has."""
-    observers: list[ObserverMaker] = []
-    if plan.check_resume or plan.fingerprint:
-        from .state.hooks import install as follow_state
-
-        observers.append(follow_state(plan))
-    if plan.check_resume:
-        return observers
+def _memory_observers(plan: ProbePlan) -> list[ObserverMaker]:
+    observers: list[ObserverMaker] = [
+        LoadHostObserver,
+        TrainingConfigObserver,
+        LedgerObserver,
+        UnusedGradientsObserver,
+        UnusedStateObserver,
+    ]
+    if plan.overlay and plan.steps:
+        observers.append(FilesReadObserver)
+    if plan.fix == Unchanged.name:
+        observers.append(CallStacks)
     if torch.backends.cuda.is_built():
         history = History(keep_for_viewer=plan.snapshot)
         history.yield_to_script()
         when_cuda_starts(history.start)
+        # After the ledger, which reads the history that the tracer ends.
         observers.append(lambda recorder: Tracer(recorder, history))
     return observers
+
+
+def _tracker(recorder: Recorder, notify: Callable[..., None]) -> StateTracker:
+    check, overlay = recorder.plan.check_resume, recorder.plan.overlay
+    if check is None:
+        return WatchedTracker(recorder)
+    assert overlay is not None, "each run of check-resume is a trial"
+    shared = SharedFolder(check.folder, overlay)
+    if not check.is_fresh:
+        return ResumedTracker(recorder, check, shared, notify)
+    return (LateSaveTracker if check.copied_after else FreshTracker)(recorder, check, shared)
 
 
 def _own_gpu() -> int:

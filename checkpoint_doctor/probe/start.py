@@ -1,7 +1,6 @@
 """Starting the guard and the probe. Neither imports anything heavy until the script has."""
 
 import ctypes
-import importlib
 import os
 import random
 import sys
@@ -11,6 +10,7 @@ from ..recording.guard_plan import GUARD_VARIABLE, GuardPlan, Refusal
 from ..recording.places import rank_of_process
 from ..recording.plan import PLAN_VARIABLE, ProbePlan
 from .edited_files import EditedFiles
+from .hooks import table
 
 _GET_NO_NEW_PRIVILEGES = 39
 _RESUMED_SEED = 1_000_003
@@ -27,13 +27,24 @@ def start(trial_folder: str | None) -> None:
     watch_imports()
     if guard:
         os.close(os.open(guard.guarded_path(os.getpid()), os.O_WRONLY | os.O_CREAT))
-        importlib.import_module(".guard.install", __package__).install(guard, bool(plan and plan.check_resume))
-    if plan and plan.edited_files:
-        EditedFiles(plan.edited_files).install()
-    if plan and plan.overlay:
-        _seed(plan)
+        from .guard.install import install
+
+        install(guard, bool(plan and plan.check_resume))
     if plan:
-        after_import("torch", lambda _: _watch_torch(plan))
+        _set_conditions(plan)
+        table.install(plan)
+
+
+def _set_conditions(plan: ProbePlan) -> None:
+    if plan.edited_files:
+        EditedFiles(plan.edited_files).install()
+    if plan.overlay:
+        _seed(plan)
+    if plan.fix:
+        from ..fixes.table import FIXES
+
+        for fix in FIXES[plan.fix].parts:
+            fix.install(plan)
 
 
 def _is_inside(guard: GuardPlan) -> bool:
@@ -50,10 +61,3 @@ def _seed(plan: ProbePlan) -> None:
     random.seed(seed)
     after_import("numpy.random", lambda module: module.seed(seed))
     after_import("torch", lambda torch: torch.manual_seed(seed))
-
-
-def _watch_torch(plan: ProbePlan) -> None:
-    try:
-        importlib.import_module(".install", __package__).install(plan)
-    except Exception as error:
-        print(f"ckpt-doctor: the probe could not start, and the script runs unwatched: {error!r}", file=sys.stderr)

@@ -1,4 +1,4 @@
-"""Every private part of torch that the probe leans on. test_torch_internals.py fails when one changes."""
+"""The private parts of torch that the probe calls. test_torch_internals.py fails when one changes."""
 
 import contextlib
 import copy
@@ -63,26 +63,6 @@ def parameters_and_buffers(roots: Iterable[torch.nn.Module]) -> tuple[list[torch
     return parameters, buffers
 
 
-def redirect_file_access(for_writing: Callable[[object], object], for_reading: Callable[[object], Any]) -> None:
-    """Torch's zip writer, its TorchScript writer and its mmap open files in C++, out of reach of Python's guards."""
-
-    def redirected(method: Any) -> Any:
-        return lambda self, name, *args, **options: method(self, for_writing(name), *args, **options)
-
-    for owner, name in (("PyTorchFileWriter", "__init__"), ("ScriptModule", "save"), ("ScriptFunction", "save")):
-        # TorchScript is being removed from torch.
-        if (cls := getattr(torch._C, owner, None)) and hasattr(cls, name):
-            setattr(cls, name, redirected(getattr(cls, name)))
-    load = torch.load
-    torch.load = functools.wraps(load)(lambda f, *args, **options: load(for_reading(f), *args, **options))
-
-
-def wrap_optimizer_steps(wrap: Callable[[Any], Any]) -> None:
-    """Torch passes each optimizer class's `step` through this function when the first instance is made."""
-    original = torch.optim.Optimizer.profile_hook_step
-    untyped.optim.Optimizer.profile_hook_step = staticmethod(lambda step: wrap(original(step)))
-
-
 def on_compile(callback: Callable[..., None]) -> None:
     """Needs torch._dynamo to be imported. Compiling the callback itself would deadlock, so that is turned off."""
     torch._dynamo.callback.on_compile_start(torch.compiler.disable(callback))
@@ -94,23 +74,6 @@ def never_compile(code: CodeType) -> None:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             never_compile(constant)
-
-
-def compiled_module_class() -> Any:
-    return torch._dynamo.eval_frame.OptimizedModule
-
-
-def when_workers_start(callback: Callable[[object], object]) -> None:
-    """The callback is given the DataLoader's iterator."""
-    iterator = untyped.utils.data.dataloader._MultiProcessingDataLoaderIter
-    original = iterator.__init__
-
-    @functools.wraps(original)
-    def init(self: object, *args: object, **kwargs: object) -> None:
-        original(self, *args, **kwargs)
-        callback(self)
-
-    iterator.__init__ = init
 
 
 def worker_pids(loader_iterator: object) -> list[int]:
@@ -139,10 +102,8 @@ def when_a_request_fails(callback: Callable[[int, int, int, int], None]) -> None
     untyped._C._cuda_attach_out_of_memory_observer(callback)
 
 
-def plain_tensor_calls() -> contextlib.AbstractContextManager[object]:
-    """Keeps a subclass's or a mode's __torch_function__ from seeing the probe's own calls."""
-    context: contextlib.AbstractContextManager[object] = torch._C.DisableTorchFunction()
-    return context
+# Keeps a subclass's or a mode's __torch_function__ from seeing the probe's own calls.
+plain_tensor_calls: Callable[[], contextlib.AbstractContextManager[object]] = torch._C.DisableTorchFunction
 
 
 class AllocatorStats:

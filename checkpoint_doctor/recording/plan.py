@@ -57,6 +57,10 @@ class ProbePlan:
     # The folder that takes the script's writes. Guarded runs are also seeded alike, so that their losses compare.
     overlay: str | None = None
 
+    @property
+    def follows_state(self) -> bool:
+        return self.check_resume is not None or self.fingerprint
+
     def signal_path(self, name: str, pid: int) -> str:
         return os.path.join(self.signals, f"{name}-{pid}")
 

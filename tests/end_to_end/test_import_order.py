@@ -1,5 +1,6 @@
 """The cure and the probe start whatever a script imports first. Each process is cold, so torch is not there yet."""
 
+import json
 import sys
 
 import pytest
@@ -29,6 +30,29 @@ print([sys.modules["_ckpt_doctor_probe.fixes.cure.tensor"].is_waiting(tensor) fo
     (tmp_path / "train.py").write_text(FIRST_LINES + body)
     done = doctor("run", "--", sys.executable, "train.py", cwd=tmp_path, env={"XDG_CACHE_HOME": str(tmp_path)})
     assert done.stdout == "[True, True]\n", done.stderr
+
+
+def test_a_local_name_for_safe_open_from_before_torch_is_cured_and_seen(tmp_path):
+    source = """
+import sys
+def main():
+    from safetensors import safe_open
+    assert "torch" not in sys.modules
+    with safe_open("a.safetensors", "pt") as first:
+        first.get_tensor("weight")
+    waiting = sys.modules["_ckpt_doctor_probe.fixes.cure.tensor"]
+    waiting.DEVICE_TYPES = ("cpu",)
+    with safe_open("a.safetensors", "pt") as second:
+        print("waits:", waiting.is_waiting(second.get_tensor("weight")))
+main()
+"""
+    (train := tmp_path / "train.py").write_text(source)
+    cured = [sys.executable, "-m", "checkpoint_doctor", "run", "--", sys.executable, "train.py"]
+    done = doctor("watch", "--output", "run.jsonl", "--", *cured, cwd=tmp_path, env={"XDG_CACHE_HOME": str(tmp_path)})
+    assert "waits: True" in done.stdout, done.stderr
+    events = map(json.loads, (tmp_path / "run.jsonl").read_text().splitlines())
+    locations = [event["location"] for event in events if event["event"] == "load"]
+    assert locations == [line_of(train, "as first"), line_of(train, "as second")]
 
 
 @pytest.mark.parametrize("first", ["", "from checkpoint_doctor import safe_resume\n"], ids=["library", "ours"])

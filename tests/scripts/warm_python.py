@@ -38,7 +38,7 @@ def _import_the_probe():
     """Under the name that the start-up hook gives it. Nothing starts until a fork runs that hook."""
     package = importlib.util.find_spec("checkpoint_doctor").submodule_search_locations[0]
     our_module = runpy.run_path(f"{package}/probe/site/sitecustomize.py")["_our_module"]
-    for name in ("probe.install", "probe.state.hooks"):
+    for name in ("probe.start", "probe.install"):
         our_module(name)
 
 

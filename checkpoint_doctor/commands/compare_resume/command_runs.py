@@ -14,7 +14,7 @@ from ...base.search import confirmed_limit
 from ...base.strategies import AS_WRITTEN
 from ...base.text import format_size
 from ...fixes.fix import Fix
-from ...fixes.trial.unchanged import Unchanged
+from ...fixes.unchanged import Unchanged
 from ...launch.commands import Launcher
 from ...launch.guard.trials import Guard
 from ...launch.recorded import Run

@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 
+from ...base.patches import Function, Patches
 from . import tensor as tensors
 from .copies import WaitingCopies
 from .journal import Journal, Outcome
-from .patches import Patches
 from .private_map import NoPrivateCopy
 from .tensor import WaitingStorage, host_view, is_waiting, storage_of
 
@@ -80,13 +80,16 @@ class _Current(threading.local):
 
 
 def cure_optimizer_loads(patches: Patches, journal: Journal) -> None:
-    optimizer_class = torch.optim.Optimizer
-    plain_load = optimizer_class.load_state_dict
-    plain_cast = optimizer_class._process_value_according_to_param_policy
     current = _Current()
+    patches.add("torch.optim:Optimizer.load_state_dict", functools.partial(_cured_load, current, journal))
+    patches.add(
+        "torch.optim:Optimizer._process_value_according_to_param_policy", functools.partial(_cured_cast, current)
+    )
 
+
+def _cured_load(current: _Current, journal: Journal, plain_load: Function) -> Function:
     @functools.wraps(plain_load)
-    def load_state_dict(optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> None:
+    def load_state_dict(optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
         if current.load is not None or not journal.is_active:
             return plain_load(optimizer, *args, **kwargs)
         load = current.load = _StateLoad()
@@ -97,11 +100,14 @@ def cure_optimizer_loads(patches: Patches, journal: Journal) -> None:
             if outcome := load.finish(optimizer):
                 journal.add(outcome)
 
+    return load_state_dict
+
+
+def _cured_cast(current: _Current, plain_cast: Function) -> Function:
     @functools.wraps(plain_cast)
     def cast(param: Any, value: Any, param_id: Any, param_groups: Any, *args: Any, **kwargs: Any) -> Any:
         if (load := current.load) is None:
             return plain_cast(param, value, param_id, param_groups, *args, **kwargs)
         return load.cast(plain_cast, param, value, param_id, load.own_group(param_id, param_groups), *args, **kwargs)
 
-    patches.replace(optimizer_class, "load_state_dict", load_state_dict)
-    patches.replace(optimizer_class, "_process_value_according_to_param_policy", staticmethod(cast))
+    return cast

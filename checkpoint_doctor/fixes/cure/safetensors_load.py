@@ -4,48 +4,32 @@
 """
 
 import os
-from types import ModuleType
 from typing import Any
 
 import torch
 
-from ...base.imports import after_import, watch_imports
 from . import journal as limits
 from .copies import WaitingCopies
 from .journal import Journal, Outcome, is_loading_data
-from .patches import Patches
 from .private_map import NoPrivateCopy
 from .survey import is_checkpoint_key
 from .tensor import waiting_device
 
 
-def cure_safetensors(patches: Patches, journal: Journal) -> None:
-    def replace_in(module: ModuleType) -> None:
-        if journal.is_active:
-            patches.replace_everywhere(module.safe_open, _cured(module.safe_open, journal))
-
-    watch_imports()
-    after_import("safetensors", replace_in)
-
-
-def _cured(plain: Any, journal: Journal) -> type:
-    class Opener(type):
-        def __call__(cls, filename: Any, framework: str, device: object = "cpu", **options: object) -> object:
-            target = _device_to_wait_for(filename, framework, device) if journal.is_active else None
-            if target is not None:
-                on_host = plain(filename, framework, "cpu", **options)
-                if journal.wants_file(any(map(is_checkpoint_key, on_host.keys()))):
-                    return _File(on_host, os.fsdecode(filename), target, journal)
-            return plain(filename, framework, device, **options)
-
-        def __instancecheck__(cls, value: object) -> bool:
-            return isinstance(value, _File | plain)
-
-    return Opener("safe_open", (), {"__doc__": plain.__doc__})
+def open_waiting(
+    plain: Any, journal: Journal, filename: Any, framework: str, device: object, **options: object
+) -> "WaitingFile | None":
+    """None where the file is left to safetensors."""
+    target = _device_to_wait_for(filename, device)
+    if target is None:
+        return None
+    on_host = plain(filename, framework, "cpu", **options)
+    is_wanted = journal.wants_file(any(map(is_checkpoint_key, on_host.keys())))
+    return WaitingFile(on_host, os.fsdecode(filename), target, journal) if is_wanted else None
 
 
-def _device_to_wait_for(filename: Any, framework: str, device: object) -> torch.device | None:
-    if framework not in ("pt", "torch", "pytorch") or type(device) not in (str, int):
+def _device_to_wait_for(filename: Any, device: object) -> torch.device | None:
+    if type(device) not in (str, int):
         return None
     target = waiting_device(device if isinstance(device, str) else f"cuda:{device}")
     if target is None or not os.path.isfile(filename) or os.path.getsize(filename) < limits.MIN_FILE_BYTES:
@@ -53,15 +37,17 @@ def _device_to_wait_for(filename: Any, framework: str, device: object) -> torch.
     return None if is_loading_data() else target
 
 
-class _File:
+class WaitingFile:
     """A file that is open for the host, and gives tensors that wait for the device."""
+
+    stands_for_safe_open = True
 
     def __init__(self, on_host: Any, name: str, device: torch.device, journal: Journal) -> None:
         self._on_host, self._name, self._device, self._journal = on_host, name, device, journal
         self._cured_bytes = 0
         self._left_because: str | None = None
 
-    def __enter__(self) -> "_File":
+    def __enter__(self) -> "WaitingFile":
         self._on_host.__enter__()
         return self
 

@@ -1,16 +1,16 @@
-"""Turning the cure on and off."""
+"""Turning the cure on and off. Importing this does not import torch, since `ckpt-doctor run` starts before that."""
 
 import atexit
+import sys
+from typing import TYPE_CHECKING, Any
 
-import torch
+from ...base.imports import after_import
+from ...base.patches import Layer, Patches
 
-from .journal import Journal, Outcome
-from .optimizer_state import cure_optimizer_loads
-from .patches import Patches
-from .safetensors_load import cure_safetensors
-from .tensor import stop_unless_needed
-from .torch_load import cure_torch_load
+if TYPE_CHECKING:
+    from .journal import Journal, Outcome
 
+_TORCH_FRAMEWORKS = ("pt", "torch", "pytorch")
 # It is kept on torch, since `ckpt-doctor run` and the script each have their own copy of this package.
 _JOURNAL = "_checkpoint_doctor_journal"
 
@@ -18,21 +18,24 @@ _JOURNAL = "_checkpoint_doctor_journal"
 class SafeResumeHandle:
     """The cure, while it is on. Leaving a `with` block turns it off."""
 
-    def __init__(self, journal: Journal, patches: Patches) -> None:
+    def __init__(self, journal: "Journal", patches: Patches | None) -> None:
+        """It has no `patches` where the cure was on before."""
         self._journal, self._patches = journal, patches
         self._first = len(journal.outcomes)
 
     @property
-    def outcomes(self) -> list[Outcome]:
+    def outcomes(self) -> "list[Outcome]":
         """Each large load since the call, in order: how much of it was cured, and why any was left to torch."""
         return self._journal.outcomes[self._first :]
 
     def disable(self) -> None:
         """Later loads are torch's own again, unless the cure was on before. Loaded tensors stay as good as they are."""
-        if self._patches:
-            self._journal.is_active = False
-            self._patches.undo()
-            vars(torch.serialization).pop(_JOURNAL, None)
+        from .tensor import stop_unless_needed
+
+        if patches := self._patches:
+            self._journal.is_active, self._patches = False, None
+            patches.undo()
+            _torch_globals().pop(_JOURNAL, None)
             stop_unless_needed()
 
     def __enter__(self) -> "SafeResumeHandle":
@@ -54,22 +57,66 @@ def enable_safe_resume(*, quiet: bool = False) -> SafeResumeHandle:
     Returns:
         A context manager that undoes the call. Its `outcomes` say what was cured.
     """
-    patches = Patches()
-    journal = vars(torch.serialization).get(_JOURNAL)
-    if journal is None:
-        journal = Journal(quiet)
+    if journal := _torch_globals().get(_JOURNAL):
+        return SafeResumeHandle(journal, None)
+    patches = Patches(Layer.FIX)
+    patches.add("safetensors:safe_open", _cured_safe_open)
+    return SafeResumeHandle(_cure_torch(patches, quiet), patches)
+
+
+def enable_for_command(speaks_at_exit: bool = True) -> None:
+    """What `ckpt-doctor run` does as each process starts. One that never imports torch is left as it is."""
+
+    def on_torch(_: object) -> None:
         try:
-            cure_torch_load(patches, journal)
-            cure_optimizer_loads(patches, journal)
-            cure_safetensors(patches, journal)
-        except BaseException:
-            patches.undo()
-            raise
-        vars(torch.serialization)[_JOURNAL] = journal
-    return SafeResumeHandle(journal, patches)
+            journal = _torch_globals().get(_JOURNAL) or _cure_torch(patches, quiet=False)
+        except Exception as error:
+            sys.stderr.write(f"ckpt-doctor: every load is left to torch, because the cure failed: {error!r}\n")
+            return
+        if speaks_at_exit:
+            atexit.register(journal.say_if_silent)
+
+    patches = Patches(Layer.FIX)
+    patches.add("safetensors:safe_open", _cured_safe_open)
+    after_import("torch", on_torch)
 
 
-def enable_for_command() -> None:
-    """What `ckpt-doctor run` does in each process, once that has imported torch."""
-    enable_safe_resume()
-    atexit.register(vars(torch.serialization)[_JOURNAL].say_if_silent)
+def _torch_globals() -> dict[str, Any]:
+    import torch
+
+    return vars(torch.serialization)
+
+
+def _cure_torch(patches: Patches, quiet: bool) -> "Journal":
+    """If it fails, it undoes all of `patches`."""
+    try:
+        from .journal import Journal
+        from .optimizer_state import cure_optimizer_loads
+        from .torch_load import cure_torch_load
+
+        journal = Journal(quiet)
+        cure_torch_load(patches, journal)
+        cure_optimizer_loads(patches, journal)
+    except BaseException:
+        patches.undo()
+        raise
+    _torch_globals()[_JOURNAL] = journal
+    return journal
+
+
+def _cured_safe_open(plain: Any) -> type:
+    """A script can take this class, and call it, before torch is imported."""
+
+    class Opener(type):
+        def __call__(cls, filename: Any, framework: str, device: object = "cpu", **options: object) -> object:
+            if framework in _TORCH_FRAMEWORKS and (journal := _torch_globals().get(_JOURNAL)):
+                from .safetensors_load import open_waiting
+
+                if file := open_waiting(plain, journal, filename, framework, device, **options):
+                    return file
+            return plain(filename, framework, device, **options)
+
+        def __instancecheck__(cls, value: object) -> bool:
+            return getattr(type(value), "stands_for_safe_open", False) or isinstance(value, plain)
+
+    return Opener("safe_open", (), {"__doc__": plain.__doc__})

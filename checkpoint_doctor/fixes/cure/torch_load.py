@@ -15,10 +15,10 @@ from typing import IO, Any
 
 import torch
 
+from ...base.patches import Patches
 from . import journal as limits
 from .containers import leaves
 from .journal import Journal, Outcome, is_loading_data
-from .patches import Patches
 from .private_map import ALIGNMENT, MIN_MAPPED_BYTES, NoPrivateCopy, map_from_file
 from .survey import Survey, survey
 from .tensor import WaitingStorage, as_bytes, make_wait, waiting_device
@@ -90,10 +90,10 @@ def cure_torch_load(patches: Patches, journal: Journal) -> None:
     def restore_location(storage: object, location: str) -> object:
         return storage if storage is _current.held_back else plain_restore(storage, location)
 
-    patches.replace(serialization, "_open_zipfile_reader", Opener)
-    patches.replace(serialization, "_load", load)
-    patches.replace(serialization, "_legacy_load", legacy_load)
-    patches.replace(serialization, "default_restore_location", restore_location)
+    patches.add("torch.serialization:_open_zipfile_reader", lambda _: Opener)
+    patches.add("torch.serialization:_load", lambda _: load)
+    patches.add("torch.serialization:_legacy_load", lambda _: legacy_load)
+    patches.add("torch.serialization:default_restore_location", lambda _: restore_location)
 
 
 def _descriptor(file: object) -> int | None:

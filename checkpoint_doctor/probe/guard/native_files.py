@@ -2,15 +2,12 @@
 
 import functools
 import os
-from collections.abc import Callable
-from types import ModuleType
 from typing import Any, Literal, NamedTuple
 from urllib.parse import quote, unquote
 
-from ...base.imports import after_import, replace_everywhere
+from ...base.patches import Function, Layer, Patches
 from .file_calls import Guard
 
-Function = Callable[..., object]
 Use = Literal["reads", "writes", "updates"]
 
 
@@ -22,16 +19,22 @@ class _Call(NamedTuple):
     use: Use
     # The keyword of the next argument, where that is a mode which overrides `use`.
     mode: str = ""
+    # Otherwise "s3://bucket/name" is a path in a local folder named "s3:".
+    takes_urls: bool = True
 
 
 _CALLS = {
     "torch": (
+        # With mmap=True, it opens the file in C++.
+        _Call("load", 0, "f", "reads", takes_urls=False),
+        _Call("_C.PyTorchFileWriter.__init__", 1, "", "writes", takes_urls=False),
+        _Call("_C.ScriptModule.save", 1, "filename", "writes", takes_urls=False),
+        _Call("_C.ScriptFunction.save", 1, "filename", "writes", takes_urls=False),
         _Call("_C._autograd._ProfilerResult.save", 1, "", "writes"),
         _Call("_C.ScriptModule._save_for_mobile", 1, "filename", "writes"),
         _Call("_C._save_jit_module", 1, "", "writes"),
         _Call("_C._CUDAGraph.debug_dump", 1, "debug_path", "writes"),
         _Call("_C._profiler._add_execution_trace_observer", 0, "", "writes"),
-        _Call("profiler.profiler._add_execution_trace_observer", 0, "", "writes"),
         _Call("_C.import_ir_module", 1, "", "reads"),
         _Call("_C.PyTorchFileReader.__init__", 1, "", "reads"),
     ),
@@ -49,39 +52,19 @@ _CALLS = {
 
 
 def install(guard: Guard) -> None:
+    add = functools.partial(Patches(Layer.GUARD).add, optional=True)
     for module, calls in _CALLS.items():
         for call in calls:
-            _wrap_once_imported(module, call.name, functools.partial(_redirected, guard, call))
+            add(f"{module}:{call.name}", functools.partial(_redirected, guard, call))
     for name in ("from_file", "UntypedStorage.from_file"):
-        _wrap_once_imported("torch", name, functools.partial(_mapping, guard))
-    _wrap_once_imported("sqlite3", "connect", functools.partial(_sqlite, guard))
-    _wrap_once_imported("lmdb", "open", functools.partial(_lmdb, guard))
-    _wrap_once_imported("tokenizers", "models.Model.save", functools.partial(_vocabulary, guard))
-    after_import("torch", lambda _: _redirect_torch(guard))
+        add(f"torch:{name}", functools.partial(_mapping, guard))
+    add("sqlite3:connect", functools.partial(_sqlite, guard))
+    add("lmdb:open", functools.partial(_lmdb, guard))
+    add("tokenizers:models.Model.save", functools.partial(_vocabulary, guard))
 
 
-def _redirect_torch(guard: Guard) -> None:
-    from ..torch_internals import redirect_file_access
-
-    redirect_file_access(guard.for_writing, guard.for_reading)
-
-
-def _wrap_once_imported(module: str, dotted_name: str, wrap: Callable[[Function], object]) -> None:
-    def replace(owner: ModuleType | object) -> None:
-        *path, name = dotted_name.split(".")
-        for part in path:
-            owner = getattr(owner, part, None)
-        if hasattr(owner, name):
-            setattr(owner, name, wrapped := wrap(original := getattr(owner, name)))
-            # A submodule may have imported it before its package had run to the end.
-            if not path:
-                replace_everywhere(original, wrapped)
-
-    after_import(module, replace)
-
-
-def _place(guard: Guard, path: object, use: Use) -> object:
-    if isinstance(path, str) and "://" in path:
+def _place(guard: Guard, path: object, use: Use, takes_urls: bool = True) -> object:
+    if takes_urls and isinstance(path, str) and "://" in path:
         return path
     return guard.for_reading(path) if use == "reads" else guard.for_writing(path, keep_content=use == "updates")
 
@@ -93,9 +76,9 @@ def _redirected(guard: Guard, call: _Call, original: Function) -> Function:
         if call.mode and (mode := str(args[at + 1] if len(args) > at + 1 else options.get(call.mode, "r"))) not in "rb":
             use = "writes" if mode in ("w", "wb") else "updates"
         if len(args) > at:
-            args = (*args[:at], _place(guard, args[at], use), *args[at + 1 :])
+            args = (*args[:at], _place(guard, args[at], use, call.takes_urls), *args[at + 1 :])
         elif call.keyword in options:
-            options[call.keyword] = _place(guard, options[call.keyword], use)
+            options[call.keyword] = _place(guard, options[call.keyword], use, call.takes_urls)
         return original(*args, **options)
 
     return redirect

@@ -3,14 +3,14 @@
 import functools
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 from urllib.parse import urlsplit
 
 from ...base.imports import after_import
+from ...base.patches import Function, Layer, Patches
 from ...recording.guard_plan import GuardPlan
 
-Function = Callable[..., Any]
 _S3_READS = ("Get", "List", "Head", "Select", "CreateSession")
 # How the clients of the Hugging Face hub, Google Cloud Storage and Azure's blobs name themselves.
 _STORE_CLIENTS = re.compile(r"\bhf_hub/|\bgcloud-python/|\bpython-gcsfs/|\bazsdk-python-storage")
@@ -20,20 +20,13 @@ _MLFLOW = "/api/2.0/mlflow"
 
 
 def install(plan: GuardPlan) -> None:
-    def guard_s3(client: Any) -> None:
-        # aiobotocore's is a coroutine, which this hands on.
-        client._make_api_call = _refusing_changes_to_s3(plan, client._make_api_call)
-
-    def guard_http(*clients: Any) -> None:
-        for client in clients:
-            client.send = _refusing_uploads(plan, client.send)
-
-    after_import("botocore.client", lambda module: guard_s3(module.BaseClient))
-    after_import("aiobotocore.client", lambda module: guard_s3(module.AioBaseClient))
-    after_import("requests", lambda module: guard_http(module.Session))
-    for name in ("httpx", "httpx2"):
-        after_import(name, lambda module: guard_http(module.Client, module.AsyncClient))
-    after_import("aiohttp", functools.partial(_guard_aiohttp, plan))
+    patches = Patches(Layer.GUARD)
+    # aiobotocore's is a coroutine, which the wrapper hands on.
+    for client in ("botocore.client:BaseClient", "aiobotocore.client:AioBaseClient"):
+        patches.add(f"{client}._make_api_call", functools.partial(_refusing_changes_to_s3, plan))
+    for client in ("requests:Session", "httpx:Client", "httpx:AsyncClient", "httpx2:Client", "httpx2:AsyncClient"):
+        patches.add(f"{client}.send", functools.partial(_refusing_uploads, plan))
+    patches.add("aiohttp:ClientSession._request", functools.partial(_refusing_aiohttp_uploads, plan))
     after_import("mlflow", _keep_mlflow_local)
 
 
@@ -56,15 +49,13 @@ def _refusing_uploads(plan: GuardPlan, original: Function) -> Function:
     return send
 
 
-def _guard_aiohttp(plan: GuardPlan, aiohttp: Any) -> None:
-    original = aiohttp.ClientSession._request
-
+def _refusing_aiohttp_uploads(plan: GuardPlan, original: Function) -> Function:
     @functools.wraps(original)
     def request(session: object, method: str, url: object, **options: Any) -> object:
         _check_request(plan, method.upper(), url, dict(options.get("headers") or ()))
         return original(session, method, url, **options)
 
-    aiohttp.ClientSession._request = request
+    return request
 
 
 def _check_request(plan: GuardPlan, method: str, address: object, headers: Mapping[str, object]) -> None:

@@ -3,86 +3,61 @@
 import functools
 import os
 import time
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
-import torch
-
-from ... import _HOMES
-from ...base.imports import after_import, replace_everywhere
-from ..objects.checkpoints import LoadedFile
+from ...base.patches import Function
 from .probe import Probe
 
-Function = Callable[..., object]
-Result = TypeVar("Result")
-
-_CLASSES_WITH_FROM_PRETRAINED = {
-    "transformers.modeling_utils": "PreTrainedModel",
-    "peft.peft_model": "PeftModel",
-    "diffusers.models.modeling_utils": "ModelMixin",
-}
+if TYPE_CHECKING:
+    from ..objects.checkpoints import LoadedFile
 
 
-class _Nesting:
-    """Only the outermost of several wrapped calls is the script's own."""
-
-    def __init__(self, probe: Probe) -> None:
-        self.probe, self.depth = probe, 0
-        # Inside a load that reads each tensor with a torch.load of its own.
-        self.reads_pieces = False
-
-    def begin_load(self) -> LoadedFile | None:
-        """None for a load that is not recorded."""
-        if self.depth or self.reads_pieces:
-            return None
-        return self.probe.call(self.probe.recorder.loads.begin)
-
-    def run(self, original: Callable[..., Result], *args: object, **kwargs: object) -> tuple[Result, float]:
-        self.depth += 1
-        started = time.perf_counter()
-        try:
-            return original(*args, **kwargs), time.perf_counter() - started
-        except Exception as error:
-            self.probe.call(self.probe.recorder.failed, error)
-            raise
-        finally:
-            self.depth -= 1
+def _begin_load(probe: Probe, kind: str, source: object) -> "LoadedFile | None":
+    """None for a load that is not recorded."""
+    if not probe.is_on or probe.load_depth or probe.reads_pieces:
+        return None
+    return probe.call(probe.recorder.loads.begin, kind, source)
 
 
-def _reader(nesting: _Nesting, original: Function, kind: str, path_name: str, device_name: str) -> Function:
+def _timed(probe: Probe, original: Function, /, *args: object, **kwargs: object) -> tuple[Any, float]:
+    """Wrapped calls inside it are not recorded."""
+    probe.load_depth += 1
+    started = time.perf_counter()
+    try:
+        return original(*args, **kwargs), time.perf_counter() - started
+    except Exception as error:
+        probe.call(probe.recorder.failed, error)
+        raise
+    finally:
+        probe.load_depth -= 1
+
+
+def reader(probe: Probe, original: Function, kind: str, path_name: str, device_name: str) -> Function:
     """For a function whose first two arguments are the file and the device."""
-    probe = nesting.probe
 
     @functools.wraps(original)
     def read(*args: object, **kwargs: object) -> object:
-        file = nesting.begin_load()
+        given = kwargs | dict(zip((path_name, device_name), args, strict=False))
+        file = _begin_load(probe, kind, given.get(path_name))
         if file is None:
             return original(*args, **kwargs)
-        result, seconds = nesting.run(original, *args, **kwargs)
-        given = kwargs | dict(zip((path_name, device_name), args, strict=False))
+        result, seconds = _timed(probe, original, *args, **kwargs)
         probe.call(file.add, result)
-        probe.call(
-            probe.recorder.loads.loaded, file, kind, given.get(path_name), seconds, _device_text(given.get(device_name))
-        )
+        probe.call(probe.recorder.loads.loaded, file, kind, given.get(path_name), seconds, given.get(device_name))
         return result
 
     return read
 
 
-def _device_text(map_location: object) -> str | None:
-    if map_location is None:
-        return None
-    return str(map_location) if isinstance(map_location, str | int | torch.device) else "a mapping"
-
-
-def _safe_open_class(nesting: _Nesting, original: Any) -> type:
-    probe = nesting.probe
+def safe_open(probe: Probe, original: Function) -> type:
+    """A script can take this class, and call it, before torch is imported."""
 
     class safe_open:
         def __init__(self, filename: object, *args: object, **kwargs: object) -> None:
+            # First, since it imports torch if it will need it, and that starts the probe.
             self._opened = original(filename, *args, **kwargs)
             self._filename, self._started = filename, time.perf_counter()
-            self._file = nesting.begin_load()
+            self._file = _begin_load(probe, "safetensors", filename)
 
         def __enter__(self) -> "safe_open":
             self._opened.__enter__()
@@ -112,28 +87,24 @@ def _safe_open_class(nesting: _Nesting, original: Any) -> type:
     return safe_open
 
 
-def _state_loader(nesting: _Nesting, original: Function) -> Function:
-    probe = nesting.probe
-
+def load_state_dict(probe: Probe, original: Function) -> Function:
     @functools.wraps(original)
-    def load_state_dict(self: object, state_dict: object, *args: object, **kwargs: object) -> object:
-        if nesting.depth:
+    def load(self: object, state_dict: object, *args: object, **kwargs: object) -> object:
+        if probe.load_depth:
             return original(self, state_dict, *args, **kwargs)
         probe.call(probe.recorder.loads.state_loading, self)
-        result, seconds = nesting.run(original, self, state_dict, *args, **kwargs)
+        result, seconds = _timed(probe, original, self, state_dict, *args, **kwargs)
         probe.call(probe.recorder.loads.state_loaded, self, state_dict, seconds)
         return result
 
-    return load_state_dict
+    return load
 
 
-def _safe_resume(nesting: _Nesting, original: Callable[..., Any]) -> Function:
-    probe = nesting.probe
-
+def safe_resume(probe: Probe, original: Function) -> Function:
     @functools.wraps(original)
-    def safe_resume(path: object, *args: object, **kwargs: object) -> object:
-        file = nesting.begin_load()
-        result, seconds = nesting.run(original, path, *args, **kwargs)
+    def resume(path: object, *args: object, **kwargs: object) -> object:
+        file = _begin_load(probe, "safe_resume", path)
+        result, seconds = _timed(probe, original, path, *args, **kwargs)
         if file is not None:
             file.is_checkpoint = bool(result.restored)
             has_optimizer = result.placement is not None
@@ -142,79 +113,45 @@ def _safe_resume(nesting: _Nesting, original: Callable[..., Any]) -> Function:
             )
         return result
 
-    return safe_resume
+    return resume
 
 
-def _distributed_load(nesting: _Nesting, original: Function) -> Function:
+def distributed_load(probe: Probe, original: Function) -> Function:
     """It fills tensors that exist, so the load has none of its own."""
-    probe = nesting.probe
 
     @functools.wraps(original)
     def load(state_dict: object, *args: object, **kwargs: object) -> object:
-        file = nesting.begin_load()
+        storage_reader = args[0] if args else kwargs.get("storage_reader")
+        source = kwargs.get("checkpoint_id") or getattr(storage_reader, "path", None)
+        file = _begin_load(probe, "dcp.load", source)
         if file is None:
             return original(state_dict, *args, **kwargs)
-        file.is_checkpoint, nesting.reads_pieces, started = True, True, time.perf_counter()
+        file.is_checkpoint, probe.reads_pieces, started = True, True, time.perf_counter()
         try:
             result = original(state_dict, *args, **kwargs)
         finally:
-            nesting.reads_pieces = False
-        reader = args[0] if args else kwargs.get("storage_reader")
-        source = kwargs.get("checkpoint_id") or getattr(reader, "path", None)
+            probe.reads_pieces = False
         probe.call(probe.recorder.loads.loaded, file, "dcp.load", source, time.perf_counter() - started)
         return result
 
     return load
 
 
-def _from_pretrained(nesting: _Nesting, original: Function) -> Function:
+def from_pretrained(probe: Probe, original: Function) -> Function:
     """It counts as a load where it read its weights by no call that is recorded itself."""
-    probe = nesting.probe
 
     @functools.wraps(original)
-    def from_pretrained(*args: object, **kwargs: object) -> object:
+    def load(*args: object, **kwargs: object) -> object:
         files = probe.recorder.loads.files.all
         known, started = len(files), time.perf_counter()
         result = original(*args, **kwargs)
-        if not any(file.is_checkpoint for file in files[known:]) and (file := nesting.begin_load()):
+        if any(file.is_checkpoint for file in files[known:]):
+            return result
+        given = [*args, kwargs.get("pretrained_model_name_or_path"), kwargs.get("model_id")]
+        source = next((value for value in given if isinstance(value, str | os.PathLike)), None)
+        if file := _begin_load(probe, "from_pretrained", source):
             file.is_checkpoint = True
-            given = [*args, kwargs.get("pretrained_model_name_or_path"), kwargs.get("model_id")]
-            source = next((value for value in given if isinstance(value, str | os.PathLike)), None)
             probe.call(probe.recorder.loads.loaded, file, "from_pretrained", source, time.perf_counter() - started)
         return result
 
-    return from_pretrained
-
-
-def _wrap_from_pretrained(nesting: _Nesting, class_name: str, module: object) -> None:
-    cls: Any = getattr(module, class_name, None)
-    if cls is not None and isinstance(method := vars(cls).get("from_pretrained"), classmethod):
-        cls.from_pretrained = classmethod(_from_pretrained(nesting, method.__func__))
-
-
-def _replace(module_name: str, name: str, wrap: Callable[[Function], object]) -> None:
-    after_import(module_name, lambda module: replace_everywhere(getattr(module, name), wrap(getattr(module, name))))
-
-
-def _replace_distributed(name: str, wrap: Callable[[Function], object]) -> None:
-    """The package copies the function from this module, so both names then lead to the wrapper."""
-
-    def replace(module: object) -> None:
-        if hasattr(module, name):
-            setattr(module, name, wrap(getattr(module, name)))
-
-    after_import("torch.distributed.checkpoint.state_dict_loader", replace)
-
-
-def install(probe: Probe) -> None:
-    nesting = _Nesting(probe)
-    torch.load = torch.serialization.load = _reader(nesting, torch.load, "torch.load", "f", "map_location")
-    for cls in (torch.nn.Module, torch.optim.Optimizer):
-        cls.load_state_dict = _state_loader(nesting, cls.load_state_dict)  # type: ignore[method-assign]
-    _replace("safetensors", "safe_open", functools.partial(_safe_open_class, nesting))
-    _replace("safetensors.torch", "load_file", lambda load: _reader(nesting, load, "safetensors", "filename", "device"))
-    for name in ("load", "load_state_dict"):
-        _replace_distributed(name, functools.partial(_distributed_load, nesting))
-    for module_name, class_name in _CLASSES_WITH_FROM_PRETRAINED.items():
-        after_import(module_name, functools.partial(_wrap_from_pretrained, nesting, class_name))
-    _replace(f"checkpoint_doctor.{_HOMES['safe_resume']}", "safe_resume", functools.partial(_safe_resume, nesting))
+    return load

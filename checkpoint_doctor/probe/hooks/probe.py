@@ -1,66 +1,117 @@
-"""The state that the hooks share, and their way of calling into the recorder."""
+"""The state that the hooks share, and the barrier that keeps the probe's faults from the script."""
 
+import atexit
 import contextlib
+import os
 import sys
 import threading
-from collections.abc import Callable, Sequence
-from typing import TypeVar
-
-import torch
+from collections.abc import Callable
+from typing import TYPE_CHECKING, TypeVar
 
 from ...base.collector import collector_paused
+from ...base.patches import Layer, Patches
 from ...recording.events import Fault
 from ...recording.plan import ProbePlan
-from .. import torch_internals as internals
-from ..objects.search import PAUSE
-from ..recorder.observer import Observer
-from ..recorder.recorder import Recorder
+
+if TYPE_CHECKING:
+    from ..recorder.recorder import Recorder
+    from ..state.tracker import StateTracker
 
 Result = TypeVar("Result")
-ObserverMaker = Callable[[Recorder], Observer]
+
+
+class _Thread(threading.local):
+    is_in_probe = False
 
 
 class Probe:
-    def __init__(self, plan: ProbePlan, observers: Sequence[ObserverMaker]) -> None:
-        self.plan, self._observer_makers = plan, observers
-        self.stats = internals.AllocatorStats() if torch.backends.cuda.is_built() else None
-        self.compiling = False
-        self.restart()
+    """It is made before torch is imported, and is off until `start`."""
 
-    def restart(self) -> None:
+    recorder: "Recorder"
+
+    def __init__(self, plan: ProbePlan) -> None:
+        self.plan, self.patches = plan, Patches(Layer.PROBE, self.fail)
+        self.is_on = self.has_failed = False
+        self.tracker: StateTracker | None = None
+        # How many wrapped loads are under way. Only the outermost is the script's own.
+        self.load_depth = 0
+        # Inside a load that reads each tensor with a torch.load of its own.
+        self.reads_pieces = False
+        self._thread = _Thread()
+
+    def start(self) -> None:
+        """Call it once torch is imported."""
+        try:
+            from .. import torch_internals as internals
+            from ..install import RecorderMaker
+            from ..objects.search import PAUSE
+
+            self._maker, self._pause = RecorderMaker(self.plan), PAUSE
+            self._plain_tensor_calls = internals.plain_tensor_calls
+            self._begin_process()
+            internals.when_cuda_starts(lambda: self.call(self.recorder.phases.cuda_started))
+        except Exception as error:
+            self.fail(error)
+            self.patches.undo()
+            return
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._begin_process)
+        atexit.register(lambda: self.call(self.recorder.finish))
+
+    def _begin_process(self) -> None:
         """A forked process is a rank or a worker of its own."""
-        self.recorder = Recorder(self.plan, self.stats)
-        self.recorder.observers += [make(self.recorder) for make in self._observer_makers]
-        self.broken = False
+        self.recorder, self.tracker = self._maker.make(self.notify)
+        self.is_on, self.has_failed = True, False
         # Inside a forward or a backward pass, on any thread: DataParallel and autograd have their own.
-        self.busy = False
-        self.stepping = False
-        self.lock = threading.RLock()
+        self.in_pass = False
+        self.in_step = False
+        self._lock = threading.RLock()
         self.recorder.phases.meter.stop()
         self.call(self.recorder.phases.set_meter)
 
-    def call(self, action: Callable[..., Result], *args: object, **options: object) -> Result | None:
-        """Run a part of the probe. Its fault must never be the script's."""
-        if self.broken or (torch.cuda.is_initialized() and self._is_capturing()):
+    def call(self, action: Callable[..., Result], /, *args: object, **options: object) -> Result | None:
+        """Runs a part of the probe, while any other thread that wants to waits."""
+        if not self.is_on:
             return None
         meter = self.recorder.phases.meter
-        meter.in_probe += 1
+        # The probe's own objects must not set off a collection, which walks the script's whole heap.
+        with self._lock, collector_paused(), self._pause:
+            meter.in_probe += 1
+            try:
+                return self._run(action, args, options)
+            finally:
+                meter.in_probe -= 1
+
+    def notify(self, action: Callable[..., object], /, *args: object) -> None:
+        """Like `call`, for saves and file accesses, of which the probe's own are left out.
+
+        It takes no lock: the main thread may be inside `call`, waiting for the very thread that saves.
+        """
+        if self.is_on and not self._thread.is_in_probe:
+            self._run(action, args, {})
+
+    def _run(
+        self, action: Callable[..., Result], args: tuple[object, ...], options: dict[str, object]
+    ) -> Result | None:
+        thread = self._thread
+        was_in_probe, thread.is_in_probe = thread.is_in_probe, True
         try:
-            # The probe's own objects must not set off a collection, which walks the script's whole heap.
-            with self.lock, internals.plain_tensor_calls(), collector_paused(), PAUSE:
+            if self.recorder.is_capturing_graph():
+                return None
+            with self._plain_tensor_calls():
                 return action(*args, **options)
         except Exception as error:
-            self.broken = True
-            print(
-                f"ckpt-doctor: the probe failed and has stopped recording. Training goes on. {error!r}", file=sys.stderr
-            )
-            with contextlib.suppress(Exception):
-                meter.stop()
-                self.recorder.write(Fault(message=repr(error)))
+            self.fail(error)
             return None
         finally:
-            meter.in_probe -= 1
+            thread.is_in_probe = was_in_probe
 
-    def _is_capturing(self) -> bool:
-        device = self.recorder.phases.device
-        return device is not None and device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+    def fail(self, error: Exception) -> None:
+        """The probe's fault must never be the script's."""
+        if self.has_failed:
+            return
+        self.is_on, self.has_failed, self.tracker = False, True, None
+        print(f"ckpt-doctor: the probe failed and has stopped recording. Training goes on. {error!r}", file=sys.stderr)
+        with contextlib.suppress(Exception):
+            self.recorder.phases.meter.stop()
+            self.recorder.write(Fault(message=repr(error)))

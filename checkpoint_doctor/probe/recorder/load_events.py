@@ -27,9 +27,14 @@ class LoadRecorder:
         self.before_optimizer_loads: list[Callable[[torch.optim.Optimizer], None]] = []
         self._state_loads = 0
 
-    def begin(self) -> LoadedFile | None:
+    def begin(self, kind: str, source: object) -> LoadedFile | None:
         """None for a load that is not recorded."""
-        file = None if torch.utils.data.get_worker_info() else self.files.begin(here())
+        if torch.utils.data.get_worker_info():
+            return None
+        path = _path_of(source)
+        for observer in self.observers:
+            observer.loading(kind, path)
+        file = self.files.begin(here())
         for observer in self.observers if file else ():
             observer.load_began()
         return file
@@ -40,7 +45,7 @@ class LoadRecorder:
         kind: str,
         source: object,
         seconds: float,
-        map_location: str | None = None,
+        map_location: object = None,
         restores_optimizer: bool | None = None,
     ) -> None:
         for observer in self.observers:
@@ -56,7 +61,7 @@ class LoadRecorder:
                 seconds=seconds,
                 bytes=bytes_by_device(alive),
                 is_checkpoint=file.is_checkpoint,
-                map_location=map_location,
+                map_location=_device_text(map_location),
                 restores_optimizer=restores_optimizer,
                 **vars(file.place),
             )
@@ -104,6 +109,12 @@ def _path_of(source: object) -> str | None:
     if not isinstance(source, str | os.PathLike):
         source = getattr(source, "name", None) or getattr(source, "path", None)
     return os.path.abspath(source) if isinstance(source, str | os.PathLike) else None
+
+
+def _device_text(map_location: object) -> str | None:
+    if map_location is None:
+        return None
+    return str(map_location) if isinstance(map_location, str | int | torch.device) else "a mapping"
 
 
 def _cast_bytes(optimizer: torch.optim.Optimizer, state: Any) -> int:

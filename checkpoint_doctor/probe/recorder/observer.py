@@ -12,6 +12,9 @@ class Observer:
     def forward(self, module: torch.nn.Module, inputs: object) -> None:
         """An outermost module is about to run, in training or in evaluation."""
 
+    def loading(self, kind: str, path: str | None) -> None:
+        """The script has called a loader. `load_began` follows, unless too many loads were recorded already."""
+
     def load_began(self) -> None:
         """A file is about to be loaded. It may turn out to be data, and not a checkpoint."""
 
@@ -24,8 +27,11 @@ class Observer:
     def before_step(self, optimizer: torch.optim.Optimizer) -> None:
         """Any optimizer is about to update its parameters."""
 
+    def step_skipped(self, optimizer: torch.optim.Optimizer) -> None:
+        """A GradScaler has not called the optimizer. It is seen only in runs that follow the state."""
+
     def stepped(self, steps: int) -> None:
-        """The first optimizer has made a real update, and that step's event is written."""
+        """The clock's leader has made a real update, and that step's event is written."""
 
     def ran_out_of_memory(self) -> None:
         """The script may yet catch the error."""

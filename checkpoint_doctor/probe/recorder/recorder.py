@@ -41,6 +41,7 @@ from ..objects.training import Training
 from ..tensors import tensors_in
 from ..torch_internals import AllocatorStats
 from . import ending, settings
+from .clock import StepClock
 from .load_events import LoadRecorder
 from .losses import PendingLoss
 from .observer import Observer
@@ -78,12 +79,12 @@ class Recorder:
         self.sampling = Sampling(self.write, self.phases, self.graphs, self.loads, plan.steps)
         self.log = StepLog(self.write)
         self.snapshots = Snapshots()
-        self.steps = 0
+        self.clock = StepClock()
         self.settings: dict[str, Setting] = {}
         self._writer: Writer | None = None
-        self._first_optimizer: int | None = None
         self._awaits_backward = False
         self._times_out_of_memory = 0
+        self._fingerprints = plan.fingerprint
         self._notes = StepNotes()
         self._started = 0.0
 
@@ -95,8 +96,13 @@ class Recorder:
         self._writer.write(event)
 
     @property
-    def _fingerprints(self) -> bool:
-        return self.plan.fingerprint and self.steps < _STEPS_WITH_FINGERPRINTS
+    def steps(self) -> int:
+        return self.clock.steps
+
+    def is_capturing_graph(self) -> bool:
+        """Whatever the probe did on the GPU would then become part of the script's CUDA graph."""
+        device = self.phases.device
+        return device is not None and device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
     def _use_device(self, parameter: torch.Tensor) -> None:
         if self.phases.device != parameter.device:
@@ -124,7 +130,7 @@ class Recorder:
                     **vars(self.phases.take(STARTUP)),
                 )
             )
-            self.loads.report_retained(self.steps)
+            self.loads.report_retained(self.clock.steps)
 
     def forward(self, module: torch.nn.Module, inputs: object) -> bool:
         """An outermost module is about to run. True if `forward_ended` should be given its result."""
@@ -132,7 +138,7 @@ class Recorder:
         if first is None or first.is_meta:
             return False
         self.training.add(module)
-        if self._first_optimizer is None and (self.phases.device is None or first.is_cuda):
+        if not self.clock.has_leader and (self.phases.device is None or first.is_cuda):
             self._use_device(first)
         for observer in self.observers:
             observer.forward(module, inputs)
@@ -141,6 +147,7 @@ class Recorder:
             if not self._awaits_backward and any(param.requires_grad for param in module.parameters()):
                 self._evaluate(inputs)
             return False
+        self.clock.is_training = True
         is_watched = self.graph_watch.forward(module)
         if not self._awaits_backward and self.graph_watch.looks_like_evaluation(module):
             self._evaluate(inputs)
@@ -156,7 +163,7 @@ class Recorder:
 
     def _evaluate(self, inputs: object) -> None:
         if self.phases.current != EVALUATION:
-            if self.evaluations.begin(self.steps):
+            if self.evaluations.begin(self.clock.steps):
                 self.sampling.meter_from_here()
             self._enter(EVALUATION)
         self.evaluations.batch(inputs)
@@ -165,7 +172,7 @@ class Recorder:
         self._notes.batch_shape = self._notes.batch_shape or settings.first_shape(inputs)
         if self.phases.last.reserved is None:
             self.sampling.note_batch(math.prod(self._notes.batch_shape or ()))
-        if self.steps == 0 and "mode" not in self.settings:
+        if self.clock.steps == 0 and "mode" not in self.settings:
             self.settings |= settings.forward_settings(module, self.phases.device)
         if self._fingerprints:
             prints = self._fingerprint()
@@ -177,12 +184,13 @@ class Recorder:
         self._notes.fingerprint = self._notes.fingerprint or Fingerprint()
         return self._notes.fingerprint
 
-    def backward(self, tensors: object) -> list[RemovableHandle]:
-        """Gives the handles of hooks to remove afterwards."""
+    def backward(self, tensors: object) -> tuple[list[RemovableHandle], PendingLoss | None]:
+        """Gives what is due after the pass: hooks to remove, and a loss for `note_loss`."""
+        self.clock.is_training = True
         outputs = list(tensors_in(tensors))
         if outputs and self.phases.device is None:
             self._use_device(outputs[0])
-        if self.steps == 0:
+        if self.clock.steps == 0:
             self.plan.signal(TRAINING)
         # Between two saves on every rank: none gets past this pass without the others.
         if self.plan.has_time_limit and os.path.exists(os.path.join(self.plan.signals, TIME_IS_UP)):
@@ -193,29 +201,32 @@ class Recorder:
         self._awaits_backward = False
         self.graph_watch.backward()
         self._notes.backward_passes = (self._notes.backward_passes or 0) + 1
-        return handles
-
-    @property
-    def records_losses(self) -> bool:
-        return self.steps < _STEPS_WITH_LOSSES or self._fingerprints
-
-    def pending_loss(self, tensors: object) -> PendingLoss | None:
-        loss = next(tensors_in(tensors), None)
-        return PendingLoss(loss) if loss is not None and loss.numel() == 1 and not loss.is_complex() else None
+        wants_loss = self.clock.steps < _STEPS_WITH_LOSSES or self._fingerprints
+        has_loss = wants_loss and outputs and outputs[0].numel() == 1 and not outputs[0].is_complex()
+        return handles, PendingLoss(outputs[0]) if has_loss else None
 
     def note_loss(self, loss: PendingLoss) -> None:
         self._notes.loss = (self._notes.loss or 0) + loss.read()
 
+    def _use_device_of(self, optimizer: torch.optim.Optimizer) -> None:
+        parameters = list(parameters_of(optimizer))
+        self._use_device(next((param for param in parameters if param.is_cuda), parameters[0]))
+
+    def step_skipped(self, optimizer: torch.optim.Optimizer) -> None:
+        if self.clock.elect(optimizer):
+            self._use_device_of(optimizer)
+        for observer in self.observers:
+            observer.step_skipped(optimizer)
+        self.clock.tick(optimizer, skipped=True)
+
     def before_step(self, optimizer: torch.optim.Optimizer) -> None:
         self.training.add_stepping(optimizer)
-        if self._first_optimizer not in self.training.optimizers:
-            self._first_optimizer = id(optimizer)
-            parameters = list(parameters_of(optimizer))
-            self._use_device(next((param for param in parameters if param.is_cuda), parameters[0]))
+        if self.clock.elect(optimizer):
+            self._use_device_of(optimizer)
         self._enter(OPTIMIZER)
         for observer in self.observers:
             observer.before_step(optimizer)
-        if id(optimizer) != self._first_optimizer:
+        if not self.clock.is_leader(optimizer):
             return
         rate = optimizer.param_groups[0].get("lr")
         if isinstance(rate, int | float) or (self._fingerprints and rate is not None):
@@ -223,31 +234,29 @@ class Recorder:
         if self._fingerprints:
             prints = self._fingerprint()
             prints.gradients = settings.checksum(param.grad for param in parameters_of(optimizer))
-            if self.steps == 0 and prints.weights_before is None:
+            if self.clock.steps == 0 and prints.weights_before is None:
                 prints.weights_before = settings.checksum(parameters_of(optimizer))
 
     def after_step(self, optimizer: torch.optim.Optimizer) -> None:
         self._enter(FORWARD)
         self._awaits_backward = False
-        # A GradScaler calls a fused optimizer even for a step that it skips.
-        found_inf = getattr(optimizer, "found_inf", None)
-        if id(optimizer) != self._first_optimizer or (found_inf is not None and bool(found_inf)):
+        if not self.clock.tick(optimizer):
             return
-        self.steps += 1
+        self._fingerprints &= self.clock.steps < _STEPS_WITH_FINGERPRINTS
         notes, self._notes = self._notes, StepNotes()
         if notes.fingerprint:
             notes.fingerprint.weights = settings.checksum(parameters_of(optimizer))
-        if self.steps == 1:
+        if self.clock.steps == 1:
             self._write_setup(optimizer)
-        if self.graph_watch.stepped(self.steps):
+        if self.graph_watch.stepped(self.clock.steps):
             self.phases.count_as_forward()
         self._write_step(notes)
-        if self.steps == self.plan.steps and self.sampling.census.tracing:
+        if self.clock.steps == self.plan.steps and self.sampling.census.tracing:
             # No step is left to trace, and under a large trainer's stack it makes the last ledger take a minute.
             tracemalloc.stop()
         for observer in self.observers:
-            observer.stepped(self.steps)
-        if self.steps == self.plan.steps:
+            observer.stepped(self.clock.steps)
+        if self.clock.steps == self.plan.steps:
             self.finish()
             ending.stop(self.plan)
         self.sampling.census.trace_next_step()
@@ -280,7 +289,7 @@ class Recorder:
         evaluation = self.phases.take(EVALUATION)
         step = Step(
             **vars(notes),
-            step=self.steps,
+            step=self.clock.steps,
             seconds=time.perf_counter() - self._started,
             sampled=self.phases.detailed or self.sampling.census.tracing,
             phases=training.phases,
@@ -302,7 +311,7 @@ class Recorder:
     def emptied_cache(self, seconds: float) -> None:
         self._notes.empty_cache_calls = (self._notes.empty_cache_calls or 0) + 1
         self._notes.empty_cache_seconds = (self._notes.empty_cache_seconds or 0) + seconds
-        if self.steps in (1, 2):
+        if self.clock.steps in (1, 2):
             self._notes.empty_cache_location = here().location
 
     def failed(self, error: BaseException) -> None:
@@ -325,7 +334,7 @@ class Recorder:
         message = first_sentences(str(error), 2) or type(error).__name__
         self.write(
             OutOfMemory(
-                step=self.steps + 1,
+                step=self.clock.steps + 1,
                 phase=phase,
                 message=message,
                 location=here(error).location,
@@ -336,7 +345,7 @@ class Recorder:
             )
         )
         self._notes = StepNotes()
-        self.loads.report_retained(self.steps)
+        self.loads.report_retained(self.clock.steps)
         for observer in self.observers:
             observer.ran_out_of_memory()
         self._save_snapshot()
@@ -358,7 +367,7 @@ class Recorder:
             self.write(Evaluation(**vars(self.phases.take(EVALUATION))))
         if not self._times_out_of_memory:
             self._save_snapshot()
-        self.write(Exit(steps=self.steps, stopped=self.steps == self.plan.steps))
+        self.write(Exit(steps=self.clock.steps, stopped=self.clock.steps == self.plan.steps))
 
     def _save_snapshot(self) -> None:
         if torch.cuda.is_initialized():

@@ -7,14 +7,14 @@ from types import ModuleType
 # The script may use another version of checkpoint_doctor itself, so the probe's copy has a name of its own.
 _ALIAS = "_ckpt_doctor_probe"
 _HERE = os.path.dirname(os.path.abspath(__file__))
+_PACKAGE = os.path.normpath(os.path.join(_HERE, "../../__init__.py"))
 
 
 def _our_module(name: str) -> ModuleType:
     import importlib.util
 
     if _ALIAS not in sys.modules:
-        package = os.path.dirname(os.path.dirname(_HERE))
-        spec = importlib.util.spec_from_file_location(_ALIAS, os.path.join(package, "__init__.py"))
+        spec = importlib.util.spec_from_file_location(_ALIAS, _PACKAGE)
         assert spec is not None and spec.loader is not None
         sys.modules[_ALIAS] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(sys.modules[_ALIAS])
@@ -35,19 +35,10 @@ def _start_probe() -> None:
             os._exit(70)
 
 
-def _cure_once_torch_is_imported() -> None:
-    # A wrapper may call any Python, for any purpose. One that never imports torch is not worth a word.
-    if sys.version_info >= (3, 10):  # noqa: UP036
-        imports = _our_module("base.imports")
-        imports.watch_imports()
-        imports.after_import("torch", _cure)
-
-
-def _cure(torch: ModuleType) -> None:
-    try:
+def _start_cure() -> None:
+    # A wrapper may call any Python, for any purpose. An old one that cannot be cured is not worth a word.
+    if os.environ.get("CKPT_DOCTOR_RUN") and sys.version_info >= (3, 10):
         _our_module("fixes.cure.switch").enable_for_command()
-    except Exception as error:
-        sys.stderr.write("ckpt-doctor: every load is left to torch, because the cure failed: " + repr(error) + "\n")
 
 
 def _run_users_own() -> None:
@@ -64,6 +55,5 @@ def _run_users_own() -> None:
 if __name__ == "sitecustomize":
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
     _start_probe()
-    if os.environ.get("CKPT_DOCTOR_RUN"):
-        _cure_once_torch_is_imported()
+    _start_cure()
     _run_users_own()

@@ -34,7 +34,7 @@ Background = threading.Thread | concurrent.futures.Future[Any]
 
 @dataclass
 class PendingSave:
-    """The time between two steps."""
+    """What the script has written since its last pass began."""
 
     place: Place | None = None
     began: float = field(default_factory=time.time)
@@ -110,6 +110,10 @@ class PendingSave:
                     with open(path, "rb") as binary:
                         loaded = importlib.import_module("numpy").load(binary, allow_pickle=False)
                         self.add(loaded if is_numpy(loaded) else dict(loaded), describer)
+
+    def remaining_files(self) -> list[str]:
+        """Without the temporary names, which are gone by the next pass."""
+        return [file for file in self.files if os.path.lexists(file) or "://" in file]
 
     @property
     def holds_weights(self) -> bool:

@@ -1,12 +1,11 @@
-"""Records the state and the updates of the first steps after a save, or after a load."""
+"""Records a stretch: the state and the updates of the first steps after a save, or after a load.
+
+When a stretch begins, and what follows it, depends on the run: see fresh.py, resumed.py and watched.py.
+"""
 
 import collections
-import contextlib
-import os
 import sys
 import threading
-import time
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NoReturn
 
@@ -16,34 +15,21 @@ from ...base.text import clip
 from ...checkpoints.live.torch_internals import local_part
 from ...recording import state_events as events
 from ...recording.events import Event, Place
-from ...recording.places import here, is_installed, rank_of_process
-from ...recording.plan import ProbePlan
-from ...recording.state_events import EarlierWeights, FileUse, Holder, Inventory, Raised, Save, Stretch, Update
+from ...recording.places import here
+from ...recording.state_events import EarlierWeights, Inventory, Raised, Save, Stretch, Update
 from ..objects.models import parameters_of
 from ..recorder import ending
+from ..recorder.clock import is_skipped
 from ..recorder.observer import Observer
 from ..recorder.recorder import Recorder
 from ..tensors import tensors_in
-from . import transplants
-from .history import History
 from .saves import PendingSave
-from .shared_folder import SharedFolder
 from .snapshot import StateSnapshot
 from .values import Describer
 
-# For diff: the steps in a stretch, and the saves that get one.
-_STEPS_FOR_DIFF, _SAVES_FOR_DIFF = 3, 20
-# How many other saves the fresh run may make while a certain file is awaited.
-_MOST_OTHER_SAVES = 10
-# How many steps a resumed run may take before it reads its checkpoint, as a warm-up does.
-_MOST_WARM_UP_STEPS = 30
-_OVERDUE_SECONDS = 20
-_CHECKPOINT_SUFFIXES = (".pt", ".pth", ".ckpt", ".tar", ".safetensors", ".bin", ".pkl", ".metadata")
-_MOST_FILE_USES = 200
-
 
 @dataclass
-class _Passes:
+class Passes:
     """The forward and backward passes since the last update."""
 
     begun: bool = False
@@ -59,9 +45,9 @@ class OpenStretch:
     number: int
     # Events that wait until it is known whether another rank saved. None once they are written straight away.
     held: list[Event] | None = None
-    copies: transplants.Copies | None = None
-    # By each optimizer.
+    # How often each optimizer has stepped.
     calls: collections.Counter[int] = field(default_factory=collections.Counter)
+    # The ids of the modules that have run, and of the parameters that had a gradient before the first backward pass.
     ran: set[int] = field(default_factory=set)
     with_gradients: set[int] | None = None
     is_over: bool = False
@@ -72,42 +58,55 @@ class OpenStretch:
 
 
 class StateTracker(Observer):
-    def __init__(self, recorder: Recorder, plan: ProbePlan, history: History) -> None:
-        self.recorder, self.plan, self.check, self.history = recorder, plan, plan.check_resume, history
-        self.shared = SharedFolder(self.check.folder, plan.overlay) if self.check and plan.overlay else None
-        self.is_fresh = self.check is not None and self.check.is_fresh
-        self.gap, self.passes = PendingSave(), _Passes()
+    # Whether the run is the user's real one, which must not be held up for long.
+    for_watch = False
+
+    def __init__(self, recorder: Recorder, steps: int) -> None:
+        """`steps` is the length of a stretch."""
+        self.recorder, self.clock, self._steps = recorder, recorder.clock, steps
+        self.pending_save, self.passes = PendingSave(), Passes()
         self.stretch: OpenStretch | None = None
-        # While set, torch.save and file accesses on that thread are the probe's own.
-        self.working_thread: int | None = None
-        self.optimizer_calls = 0
-        self._stretches = self._updates = self._saves = self._uncounted_steps = 0
-        self._first_optimizer: int | None = None
-        self._needs_stretch = not self.is_fresh
+        self._stretches = self._saves = 0
+        # The inputs of the run's first update, and of its latest.
         self._first_inputs: list[str] = []
         self._last_inputs: list[str] = []
-        # A small trained tensor, and each value that it has had. It tells of which step a save is.
-        self._witness: torch.Tensor | None = None
-        self._witnessed: dict[str, EarlierWeights] = {}
-        self._files_used: set[str] = set()
-        self._began_training = 0.0
-        self._has_loaded = self._stopping = False
+        self._is_stopping = False
 
-    @contextlib.contextmanager
-    def _working(self) -> Iterator[None]:
-        before, self.working_thread = self.working_thread, threading.get_ident()
-        try:
-            yield
-        finally:
-            self.working_thread = before
+    # What each kind of run decides for itself.
+
+    @property
+    def awaits_save(self) -> bool:
+        return False
+
+    def _pass_begins(self) -> None:
+        """Begins a stretch, or continues the open one."""
+        raise NotImplementedError
+
+    def _stretch_begins(self) -> None:
+        """Called again if the passes so far turn out to be a warm-up."""
+        self._take_inventory(events.FORWARD)
+
+    def _confirm(self, stretch: OpenStretch) -> bool:
+        """Whether to record the stretch. It is asked at the first update, when every rank has passed its save."""
+        return True
+
+    def _stretch_ended(self) -> None:
+        pass
+
+    def file_used(self, path: str, is_saved: bool) -> None:
+        """The script reads a file of its trial's, or else looks for one that the trial does not hold."""
+
+    def generator_set(self) -> None:
+        """The script has set the state of one of torch's generators."""
+
+    # Snapshots and events.
 
     def _describer(self) -> Describer:
-        return Describer(for_watch=self.check is None)
+        return Describer(for_watch=self.for_watch)
 
-    def _stock(self, error: BaseException | None = None) -> StateSnapshot:
+    def _snapshot(self, error: BaseException | None = None) -> StateSnapshot:
         groups = {id(group) for item in self.recorder.training.stepping.values() for group in item.param_groups}
-        with self._working():
-            return StateSnapshot(self.check is None, groups | (self.stretch.ran if self.stretch else set()), error)
+        return StateSnapshot(self.for_watch, groups | (self.stretch.ran if self.stretch else set()), error)
 
     def _write(self, event: Event) -> None:
         if self.stretch and self.stretch.held is not None:
@@ -115,128 +114,125 @@ class StateTracker(Observer):
         else:
             self.recorder.write(event)
 
-    def _write_inventory(self, point: str, holders: list[Holder], complete: bool = True) -> None:
-        number, updates = (self.stretch.number, self.stretch.updates) if self.stretch else (0, 0)
-        place = vars(here())
-        self._write(
-            Inventory(point=point, stretch=number, updates=updates, holders=holders, complete=complete, **place)
-        )
-
     def _take_inventory(self, point: str, error: BaseException | None = None) -> StateSnapshot:
-        stock = self._stock(error)
-        self._write_inventory(point, list(stock.holders.values()), stock.complete)
-        return stock
+        snapshot = self._snapshot(error)
+        self._write(
+            Inventory(
+                point=point,
+                stretch=self.stretch.number if self.stretch else 0,
+                updates=self.stretch.updates if self.stretch else 0,
+                holders=list(snapshot.holders.values()),
+                complete=snapshot.complete,
+                **vars(here()),
+            )
+        )
+        return snapshot
 
     # Saves.
 
-    @property
-    def awaits_save(self) -> bool:
-        if self.check is None:
-            return self._updates > 0 and self._saves < _SAVES_FOR_DIFF
-        return self.is_fresh and self._updates > 0 and (self.stretch is None or self.stretch.held is not None)
-
     def saving(self, saved: object) -> None:
-        gap = self.gap
-        if gap.place is None:
-            gap.place = here()
+        save = self.pending_save
+        if save.place is None:
+            save.place = here()
             parameters = self.recorder.training.tensors()[0]
-            gap.trained_shapes = [tuple(param.shape) for param in parameters if _is_trained(param)]
+            save.trained_shapes = [tuple(param.shape) for param in parameters if _is_trained(param)]
             if threading.current_thread() is threading.main_thread():
-                gap.holders = list(self._stock().holders.values())
-        gap.add(saved, self._describer())
+                save.holders = list(self._snapshot().holders.values())
+        save.add(saved, self._describer())
 
     def _take_save(self) -> PendingSave | None:
         """The save that was made since the last pass began, if it is one to resume from."""
-        if self.check:
-            self.gap.wait_for_background()
-        gap, self.gap = self.gap, PendingSave()
-        if not gap.holds_weights:
+        if not self.awaits_save:
             return None
-        gap.add_files_of_other_programs()
-        if self.check and not gap.files:
+        save, self.pending_save = self.pending_save, PendingSave()
+        if not save.holds_weights:
+            return None
+        save.add_files_of_other_programs()
+        # Only a trial's guard tells which files are written.
+        if not save.files and not self.for_watch:
             return None
         self._saves += 1
-        gap.add_side_files(self._describer())
-        wanted = self.check.wanted_paths if self.check else []
-        if wanted and not any(f"{file}/".startswith(f"{path}/") for file in gap.files for path in wanted):
-            if self._saves > _MOST_OTHER_SAVES:
-                self._stop()
-            return None
-        return gap
+        save.add_side_files(self._describer())
+        return save
 
-    def _write_save(self, gap: PendingSave, number: int) -> None:
-        if gap.holders:
-            self._write(Inventory(point=events.SAVE, stretch=number, updates=0, holders=gap.holders))
-        earlier = [item for item in self._witnessed.values() if item.updates < self._updates]
+    def _write_save(self, save: PendingSave, stretch: int) -> None:
+        if save.holders:
+            self._write(Inventory(point=events.SAVE, stretch=stretch, updates=0, holders=save.holders))
         self._write(
             Save(
-                stretch=number,
-                # A temporary name is gone by now.
-                files=[file for file in gap.files if os.path.lexists(file) or "://" in file],
-                contents=gap.contents,
-                narrow=gap.narrow,
+                stretch=stretch,
+                files=save.remaining_files(),
+                contents=save.contents,
+                narrow=save.narrow,
                 first_inputs=self._first_inputs,
                 last_inputs=self._last_inputs,
-                earlier_weights=[item for item in earlier if item.digest in gap.contents] or None,
-                **vars(gap.place or Place()),
+                earlier_weights=self._earlier_weights(save) or None,
+                **vars(save.place or Place()),
             )
         )
 
-    # Loads.
+    def _earlier_weights(self, save: PendingSave) -> list[EarlierWeights]:
+        return []
 
-    def file_used(self, path: str, is_saved: bool) -> None:
-        if self.check is None or self.is_fresh or path in self._files_used:
+    def _write_final_save(self, save: PendingSave) -> None:
+        """The script ended with it."""
+        self.stretch = None
+        self._write_stretch(self._stretches + 1, after_save=True)
+        self._write_save(save, self._stretches + 1)
+
+    # Stretches.
+
+    @property
+    def _is_following(self) -> bool:
+        return self.stretch is not None and not self.stretch.is_over
+
+    def _open_stretch(self, after_save: bool, is_held: bool = False, called_from: str | None = None) -> None:
+        self._stretches += 1
+        self.stretch, self.passes = OpenStretch(self._stretches, held=[] if is_held else None), Passes()
+        self.recorder.training.stepping.clear()
+        self._write_stretch(self._stretches, after_save, called_from)
+
+    def _write_stretch(self, number: int, after_save: bool, called_from: str | None = None) -> None:
+        self._write(
+            Stretch(
+                number=number,
+                steps_done=self.clock.script_steps,
+                recorded_steps=self.clock.steps,
+                after_save=after_save,
+                called_from=called_from,
+            )
+        )
+
+    def _continue_stretch(self) -> None:
+        stretch = self.stretch
+        if stretch is None or stretch.is_over:
             return
-        if is_saved:
-            is_saved = any(f"{path}/".startswith(f"{file}/") for file in self.check.saved_files)
-            if not is_saved:
-                return
-        elif self._updates or len(self._files_used) > _MOST_FILE_USES or not _may_be_a_checkpoint(path):
-            return
-        self._files_used.add(path)
-        self.recorder.write(FileUse(path=path, is_saved=is_saved, **vars(here())))
-        if is_saved and self.shared and threading.current_thread() is threading.main_thread():
-            self.shared.note_load()
-            # What came before the first load was a warm-up. A later read may be of a log or of a pool of old models.
-            if not self._has_loaded or not self._updates:
-                self._restart()
-                self._look_and_follow()
-            self._has_loaded = True
+        if stretch.updates and not self.passes.begun:
+            self._take_inventory(events.FORWARD)
+            stretch.is_over = min(stretch.calls.values()) >= self._steps or max(stretch.calls.values()) > self._steps
+            if stretch.is_over:
+                self._stretch_ended()
+        elif not stretch.updates and (not self.passes.begun or not self._parameters_with_gradients()):
+            # The passes so far left no gradient, so they were a warm-up.
+            self.passes, stretch.with_gradients = Passes(), None
+            self._stretch_begins()
 
-    def state_loaded(self, target: torch.nn.Module | torch.optim.Optimizer, state: object) -> None:
-        if self.is_fresh or (self.check is None and self._stretches > 1):
-            return
-        # Modules also load state as they train, as a target network does.
-        if isinstance(target, torch.optim.Optimizer) or self.stretch is None or not self.stretch.updates:
-            if self.check or self.stretch is None or not self.stretch.is_over:
-                self._restart()
-            if self.check:
-                self._look_and_follow()
+    def _is_resume(self, target: torch.nn.Module | torch.optim.Optimizer) -> bool:
+        """Of a load_state_dict call. Modules also load state as they train, as a target network does."""
+        return isinstance(target, torch.optim.Optimizer) or self.stretch is None or not self.stretch.updates
 
-    def generator_set(self) -> None:
-        if self._has_loaded and self.stretch is None:
-            self._look_and_follow()
+    def _start_again(self) -> None:
+        """The script resumes here, so what came before was a warm-up."""
+        self.stretch, self.passes, self.clock.is_training = None, Passes(), False
 
-    def _restart(self) -> None:
-        self.stretch, self._needs_stretch, self.passes = None, True, _Passes()
-
-    def _look_and_follow(self) -> None:
-        if self.check and not self.check.transplants:
-            self.look(here())
-            self.history.follow_lines()
-
-    def look(self, place: Place) -> None:
-        if holders := self.history.changes(list(self._stock().holders.values())):
-            self.recorder.write(Inventory(point=events.CHANGE, stretch=0, updates=0, holders=holders, **vars(place)))
-
-    # Steps.
+    # Passes.
 
     def forward(self, module: torch.nn.Module, inputs: object) -> None:
         if torch.is_grad_enabled():
             passes = self.passes
             # That was an evaluation with gradients on.
             if passes.awaits_backward and module.training and not passes.in_train_mode and not passes.losses:
-                self.passes = _Passes()
+                self.passes = Passes()
             if not self.passes.awaits_backward:
                 self._begin_pass()
                 self.passes.in_train_mode = module.training
@@ -244,109 +240,21 @@ class StateTracker(Observer):
         if self.stretch:
             self.stretch.ran.add(id(module))
 
+    def _begin_pass(self) -> None:
+        self._pass_begins()
+        self.passes.begun = self.passes.awaits_backward = True
+
     def _note_inputs(self, inputs: object) -> None:
-        if self.check is None and self._updates and not self._is_following:
+        if self.for_watch and self.clock.updates and not self._is_following:
             return
-        tensors = [tensor for tensor in tensors_in(inputs) if not tensor.requires_grad]
-        if tensors:
+        if tensors := [tensor for tensor in tensors_in(inputs) if not tensor.requires_grad]:
             describer = self._describer()
             self.passes.inputs.append(":".join(describer.digest_of(tensor) for tensor in tensors))
             self.passes.batch_size = next((len(item) for item in tensors if item.dim() and not item.is_nested), None)
 
-    @property
-    def _is_following(self) -> bool:
-        return self.stretch is not None and not self.stretch.is_over
-
-    def _begin_pass(self) -> None:
-        self.history.stop()
-        if self.is_fresh and not self._began_training:
-            self._began_training = time.monotonic()
-            self._take_inventory(events.START)
-        if self._witness is not None and self.awaits_save and not self.passes.begun:
-            digest = self._describer().digest_of(self._witness)
-            self._witnessed[digest] = EarlierWeights(digest=digest, updates=self._updates, steps_done=self._steps_done)
-        self._follow_pass()
-        self.passes.begun = self.passes.awaits_backward = True
-
-    def _follow_pass(self) -> None:
-        if gap := self._take_save() if self.awaits_save else None:
-            self._begin_stretch(gap)
-        elif self._needs_stretch:
-            self._begin_stretch(None)
-        elif self.awaits_save and self.shared and not self.passes.begun:
-            self._go_on_waiting(self.shared)
-        elif self.stretch and not self.stretch.is_over:
-            self._continue_stretch(self.stretch)
-
-    def _go_on_waiting(self, shared: SharedFolder) -> None:
-        if time.monotonic() - self._began_training > _OVERDUE_SECONDS:
-            shared.note_overdue()
-        # Another rank may be saving right now, and this one will know only after the backward pass.
-        if rank_of_process().world_size > 1:
-            self._begin_stretch(None, tentative=True)
-
-    def _begin_stretch(self, gap: PendingSave | None, tentative: bool = False) -> None:
-        self._stretches += 1
-        self._needs_stretch, self.passes = False, _Passes()
-        self.recorder.training.stepping.clear()
-        stretch = self.stretch = OpenStretch(self._stretches, held=[] if tentative else None)
-        self._write(self._stretch_event(stretch.number, after_save=gap is not None or tentative))
-        if gap:
-            self._write_save(gap, stretch.number)
-        if gap and self.shared:
-            self.shared.note_save(self._updates)
-            # Several ranks wait until the update, by when all have written their files.
-            if rank_of_process().world_size == 1:
-                self.shared.keep_files()
-        self._take_first_inventory(stretch)
-
-    @property
-    def _steps_done(self) -> int:
-        return self.recorder.steps + self._uncounted_steps
-
-    def _stretch_event(self, number: int, after_save: bool) -> Stretch:
-        done, recorded, line = self._steps_done, self.recorder.steps, self.history.stopped_in
-        return Stretch(number=number, steps_done=done, recorded_steps=recorded, after_save=after_save, called_from=line)
-
-    def _take_first_inventory(self, stretch: OpenStretch) -> None:
-        stock = self._take_inventory(events.FORWARD)
-        rank = rank_of_process().rank
-        with self._working():
-            if self.is_fresh:
-                stretch.copies = transplants.copy_values(stock)
-            elif self.check and (places := self.check.transplants.get(str(rank))):
-                transplants.transplant(stock, places, self.check.folder, rank)
-                # It shows which values could be replaced.
-                self._take_inventory(events.FORWARD)
-
-    def _continue_stretch(self, stretch: OpenStretch) -> None:
-        if stretch.updates and not self.passes.begun:
-            self._take_inventory(events.FORWARD)
-            wanted = self.check.steps if self.check else _STEPS_FOR_DIFF
-            most, least = max(stretch.calls.values()), min(stretch.calls.values())
-            stretch.is_over = least >= wanted or most > wanted
-            self._stop_if_done(stretch)
-        elif not stretch.updates and (not self.passes.begun or not self._parameters_with_gradients()):
-            # The passes so far left no gradient, so they were a warm-up.
-            self.passes, stretch.with_gradients = _Passes(), None
-            self._take_first_inventory(stretch)
-
-    def _stop_if_done(self, stretch: OpenStretch) -> None:
-        if stretch.is_over and self.shared and (self.is_fresh or self.shared.was_loaded()):
-            self._stop()
-
-    def _stop(self) -> NoReturn:
-        self._stopping = True
-        self.recorder.finish()
-        ending.stop(self.plan)
-
-    def _parameters_with_gradients(self) -> set[int]:
-        parameters = [param for param in self.recorder.training.tensors()[0] if param.is_leaf]
-        return {id(param) for param in parameters if param.grad is not None and _is_nonzero(param.grad)}
-
     def backward_begins(self) -> None:
         # Compiled code and plain functions call no module.
-        if not self.passes.begun or self.gap.contents:
+        if not self.passes.begun or self.pending_save.contents:
             self._begin_pass()
         if self.stretch and self.stretch.with_gradients is None:
             self.stretch.with_gradients = self._parameters_with_gradients()
@@ -357,47 +265,39 @@ class StateTracker(Observer):
         if self._is_following and loss is not None and loss.numel() == 1 and not loss.is_complex():
             self.passes.losses.append(float(local_part(loss).item()))
 
-    def before_step(self, optimizer: torch.optim.Optimizer) -> None:
-        self.update(optimizer, skipped=bool(getattr(optimizer, "found_inf", False)))
+    def _parameters_with_gradients(self) -> set[int]:
+        parameters = [param for param in self.recorder.training.tensors()[0] if param.is_leaf]
+        return {id(param) for param in parameters if param.grad is not None and _is_nonzero(param.grad)}
 
-    def update(self, optimizer: torch.optim.Optimizer, skipped: bool) -> None:
-        self.optimizer_calls += 1
-        # A wrapper and the optimizer inside it have the same groups.
-        identity = id(next(parameters_of(optimizer), None))
-        if self._needs_stretch or not (self._updates or self.passes.begun):
-            # No pass came before it. Loaders take such a step to make the optimizer create its state.
-            self._uncounted_steps -= self._first_optimizer in (None, identity)
-            return
-        self._first_optimizer = self._first_optimizer or identity
-        if self.is_fresh and self._witness is None:
-            trained = (param for param in parameters_of(optimizer) if param.grad is not None and param.numel() > 1)
-            self._witness = min(trained, key=torch.Tensor.numel, default=None)
-        self._uncounted_steps += skipped and identity == self._first_optimizer
+    # Updates.
+
+    def before_step(self, optimizer: torch.optim.Optimizer) -> None:
+        if self.clock.is_training:
+            self._update(optimizer, is_skipped(optimizer))
+
+    def step_skipped(self, optimizer: torch.optim.Optimizer) -> None:
+        if self.clock.is_training:
+            self._update(optimizer, skipped=True)
+
+    def _update(self, optimizer: torch.optim.Optimizer, skipped: bool) -> None:
         if self.stretch and not self.stretch.is_over:
-            self._record_update(self.stretch, optimizer, identity, skipped)
+            self._record_update(self.stretch, optimizer, skipped)
         self._first_inputs = self._first_inputs or self.passes.inputs
         self._last_inputs = self.passes.inputs or self._last_inputs
-        self._updates += 1
-        self.passes = _Passes()
-        if self.check and not self.is_fresh and self.stretch and self.stretch.is_over:
-            self.stretch.calls[identity] += 1
-            if self.stretch.calls[identity] > self.check.steps + _MOST_WARM_UP_STEPS:
-                self._stop()
+        self.passes = Passes()
 
-    def _await_gradients(self, optimizer: torch.optim.Optimizer) -> tuple[str, list[float]]:
-        """Their digest and a sample. Once they are here, every rank has passed its save."""
+    def _digest_gradients(self, optimizer: torch.optim.Optimizer) -> tuple[str, list[float]]:
+        """Gives a sample of them too. This waits for DDP's all-reduce, so every rank has saved by then."""
         return self._describer().of_tensors(param.grad for param in parameters_of(optimizer) if param.grad is not None)
 
-    def _record_update(
-        self, stretch: OpenStretch, optimizer: torch.optim.Optimizer, identity: int, skipped: bool
-    ) -> None:
-        parameters = list(parameters_of(optimizer))
-        gradients, sample = self._await_gradients(optimizer)
+    def _record_update(self, stretch: OpenStretch, optimizer: torch.optim.Optimizer, skipped: bool) -> None:
+        gradients, sample = self._digest_gradients(optimizer)
         if not stretch.updates:
-            if not self._is_confirmed(stretch):
+            if not self._confirm(stretch):
                 self.stretch = None
                 return
             self._take_inventory(events.UPDATE)
+        parameters, identity = list(parameters_of(optimizer)), identity_of(optimizer)
         stretch.calls[identity] += 1
         self._write(
             Update(
@@ -415,48 +315,28 @@ class StateTracker(Observer):
             )
         )
 
-    def _is_confirmed(self, stretch: OpenStretch) -> bool:
-        """Whether the stretch is one to record. In the fresh run, this also keeps what the resumed runs will need."""
-        if not self.is_fresh or self.shared is None:
-            return True
-        if not self._has_kept_files(self.shared):
-            return False
-        self._commit(stretch, self.shared)
-        return True
+    # The end.
 
-    def _has_kept_files(self, shared: SharedFolder) -> bool:
-        """Keeps them if any rank has saved since the last update."""
-        if not shared.was_saved(self._updates):
-            return False
-        with self._working():
-            shared.keep_files()
-        return True
-
-    def _commit(self, stretch: OpenStretch, shared: SharedFolder) -> None:
-        held, stretch.held = stretch.held or [], None
-        for event in held:
-            self.recorder.write(event)
-        with self._working():
-            transplants.store(stretch.copies or {}, shared.folder, rank_of_process().rank)
-        stretch.copies = None
-
-    def _write_final_save(self, gap: PendingSave) -> None:
-        """The script ended with it."""
-        self.stretch = None
-        self._write(self._stretch_event(self._stretches + 1, after_save=True))
-        self._write_save(gap, self._stretches + 1)
+    def _stop(self) -> NoReturn:
+        self._is_stopping = True
+        self.recorder.finish()
+        ending.stop(self.recorder.plan)
 
     def finish(self) -> None:
-        self.history.stop()
-        if self._stopping:
+        if self._is_stopping:
             return
-        if self.awaits_save and (gap := self._take_save()):
-            self._write_final_save(gap)
+        if save := self._take_save():
+            self._write_final_save(save)
         error = getattr(sys, "last_value", None)
-        if self.check and error is not None:
+        if error is not None and not self.for_watch:
             message = " ".join(f"{type(error).__name__}: {error}".split())
             self._write(Raised(message=clip(message, 600), **vars(here(error))))
             self._take_inventory(events.FAILURE, error)
+
+
+def identity_of(optimizer: torch.optim.Optimizer) -> int:
+    """It is the same for a wrapper and the optimizer inside it."""
+    return id(next(parameters_of(optimizer), None))
 
 
 def _is_trained(param: torch.Tensor) -> bool:
@@ -466,10 +346,3 @@ def _is_trained(param: torch.Tensor) -> bool:
 def _is_nonzero(gradient: torch.Tensor) -> bool:
     local = local_part(gradient)
     return local.layout != torch.strided or bool(local.any())
-
-
-def _may_be_a_checkpoint(path: str) -> bool:
-    if is_installed(path):
-        return False
-    named = [os.path.abspath(word.rpartition("=")[2]) for word in sys.argv[1:]]
-    return path.endswith(_CHECKPOINT_SUFFIXES) or (path in named and not os.path.lexists(path))
