@@ -36,7 +36,7 @@ def host_free_bytes() -> int | None:
                 cache = int(words[words.index("inactive_file") + 1])
                 free = min(free, int(_text(f"{base}/{limit}")) - int(_text(f"{base}/{used}")) + cache)
         if not group.strip("/"):
-            return free
+            return max(0, free)
         group = os.path.dirname(group)
 
 

@@ -1,7 +1,7 @@
 """Running file work on several threads. Reads, checksums and device copies all release the GIL.
 
-Unlike those of a resume, they may be needed while Python exits, when it can refuse new threads. And none may outlive
-an interrupt, since it would go on writing to a descriptor that has been closed.
+The caller's thread works too, since a save may be made while Python exits, when it can refuse new threads. No thread
+outlives an interrupt, since it would go on writing to a descriptor that has been closed.
 """
 
 import os
@@ -15,6 +15,7 @@ from ..base.host import ranks_on_this_host
 from ..base.memory import MAX_THREADS
 
 Task = TypeVar("Task")
+Result = TypeVar("Result")
 THREAD_NAME = "checkpoint-doctor"
 
 
@@ -24,50 +25,36 @@ def thread_count(tasks: int) -> int:
     return max(1, min(MAX_THREADS, cores, share_of_cores, tasks))
 
 
-def share(tasks: Sequence[Task], work: Callable[[Iterator[Task]], None], most_threads: int | None = None) -> None:
-    """Call `work` once a thread, with an iterator that hands out each task once. An error stops them all.
+def share(tasks: Sequence[Task], work: Callable[[Iterator[Task]], None], threads: int | None = None) -> None:
+    """Call `work` on each thread, with an iterator that hands out each task once. An error stops them all.
 
-    `most_threads` is for work that waits on a network, and so does not depend on the number of cores.
+    Without `threads`, their number goes by this rank's share of the cores.
     """
-    queue = deque(tasks)
-    errors: list[BaseException] = []
-
-    def take() -> Iterator[Task]:
-        while not errors:
-            try:
-                yield queue.popleft()
-            except IndexError:
-                return
-
-    def run() -> None:
-        try:
-            work(take())
-        except BaseException as error:
-            errors.append(error)
-
-    count = thread_count(len(tasks)) if most_threads is None else min(most_threads, len(tasks))
-    threads = [threading.Thread(target=run, name="checkpoint-doctor") for _ in range(count - 1)]
-    for thread in threads:
-        thread.start()
-    run()
-    for thread in threads:
-        thread.join()
-    if errors:
-        raise errors[0]
-
-
-def run_on_threads(tasks: Sequence[Task], work: Callable[[Iterator[Task]], None], count: int) -> None:
-    """Call `work` on up to `count` threads, this one included. Each task is handed out once, and an error stops all."""
-    crew = _Crew(tasks, work)
+    crew, helpers = _Crew(tasks, work), []
     try:
         with suppress(RuntimeError):
-            for _ in range(min(count, len(tasks)) - 1):
-                threading.Thread(target=crew.help, name=THREAD_NAME).start()
+            for _ in range(min(threads or thread_count(len(tasks)), len(tasks)) - 1):
+                helper = threading.Thread(target=crew.help, name=THREAD_NAME)
+                helper.start()
+                helpers.append(helper)
         work(crew.take())
     finally:
         crew.dismiss()
+    for helper in helpers:
+        helper.join()
     if crew.errors:
         raise crew.errors[0]
+
+
+def in_parallel(function: Callable[[Task], Result], tasks: Sequence[Task], threads: int) -> list[Result]:
+    results: dict[int, Result] = {}
+
+    def work(numbers: Iterator[int]) -> None:
+        for number in numbers:
+            results[number] = function(tasks[number])
+
+    share(range(len(tasks)), work, threads)
+    return [results[number] for number in range(len(tasks))]
 
 
 class _Crew(Generic[Task]):

@@ -19,10 +19,7 @@ from .watch.cli import report, watch
 
 
 class PlainHelpCommand(TyperCommand):
-    """Shows each argument as its metavar alone. Recent typers would add brackets and the Python type.
-
-    The context and the formatter are click's in old typers and typer's own in new ones, so they have no common type.
-    """
+    """Shows each argument as its metavar alone. typer would add brackets and the Python type."""
 
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
         arguments = [param for param in self.get_params(ctx) if param.param_type_name == "argument"]
@@ -32,8 +29,7 @@ class PlainHelpCommand(TyperCommand):
         sections: dict[str, list[tuple[str, str]]] = {"Arguments": [], "Options": []}
         for param in self.get_params(ctx):
             if record := param.get_help_record(ctx):
-                # typer 0.18 escapes brackets for rich, even where rich does not print them.
-                name, text = record[0], record[1].replace("\\[", "[")
+                name, text = record
                 if param.param_type_name == "argument":
                     sections["Arguments"].append((str(param.metavar), text))
                 else:
@@ -66,29 +62,13 @@ _TAKES_A_COMMAND = {"allow_interspersed_args": False}
 
 
 _command(short_help="Say what a checkpoint holds and what resuming will cost.")(inspect)
-
-
 _command(short_help="Measure each way of resuming against a fresh start.")(compare_resume)
-
-
 _command(short_help="Check that a resume continues the run, or name what it lost.")(check_resume)
-
-
 _command(short_help="Say where a training command's memory goes.", context_settings=_TAKES_A_COMMAND)(watch)
-
-
 _command(short_help="Run a training command with its resume cured.", context_settings=_TAKES_A_COMMAND)(run)
-
-
 _command(short_help="Read a recording again.")(report)
-
-
 _command(short_help="Say how two checkpoints, or two recorded runs, differ.")(diff)
-
-
 _command(short_help="Write a copy of a checkpoint with its faults mended.")(repair)
-
-
 _command(short_help="Merge, trim or cast a checkpoint into one .pt or .safetensors.")(convert)
 
 

@@ -5,7 +5,6 @@ import importlib
 import importlib.util
 import os
 import sys
-import warnings
 from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -13,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from ..base.errors import MismatchError, UnreadableError
+from ..base.warn import warn
 from ..checkpoints.formats.reader import read_whole_index
 from ..checkpoints.formats.sections.roles import section_at
 from ..checkpoints.index import Index
@@ -137,7 +137,7 @@ class SafeResume(pl.Callback):
         own(checkpoint)
 
     def _leave_to_lightning(self, what: str, why: str) -> Mapping[str, object]:
-        warnings.warn(f"SafeResume leaves {what} to Lightning's own loader: {why}.", stacklevel=3)
+        warn(f"SafeResume leaves {what} to Lightning's own loader: {why}.")
         return self._own_load()
 
 

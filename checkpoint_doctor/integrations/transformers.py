@@ -1,13 +1,13 @@
 """The Transformers Trainer: `use_safe_resume(trainer).train(resume_from_checkpoint=...)`."""
 
 import os
-import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from torch import nn
 
 from ..base.errors import MismatchError
+from ..base.warn import warn
 from ..checkpoints.formats.reader import read_whole_index
 from ..checkpoints.resume.models.adapters import adapter_names, main_key, named_adapters
 from ..checkpoints.resume.models.keys import inside_wrappers
@@ -28,7 +28,7 @@ def use_safe_resume(trainer: Trainer, **options: Any) -> Trainer:
     """
     target: Any = trainer
     if obstacle := _obstacle(target):
-        warnings.warn(f"use_safe_resume leaves resuming to the Trainer: {obstacle}.", stacklevel=2)
+        warn(f"use_safe_resume leaves resuming to the Trainer: {obstacle}.")
         return trainer
     own_load_model, own_load_optimizer = target._load_from_checkpoint, target._load_optimizer_and_scheduler
 
@@ -38,7 +38,7 @@ def use_safe_resume(trainer: Trainer, **options: Any) -> Trainer:
             return
         except MismatchError as error:
             # The Trainer accepts missing and extra keys, and adds adapters that the model lacks.
-            warnings.warn(f"use_safe_resume leaves the weights to the Trainer: {error}", stacklevel=2)
+            warn(f"use_safe_resume leaves the weights to the Trainer: {error}")
         own_load_model(folder, model)
 
     def load_optimizer(folder: str | None) -> None:
@@ -55,7 +55,7 @@ def use_safe_resume(trainer: Trainer, **options: Any) -> Trainer:
             entries = read_whole_index(folder).root
             if not pickled_object([entries[name] for name in objects]):
                 raise
-            warnings.warn(f"use_safe_resume leaves the optimizer to the Trainer: {error}", stacklevel=2)
+            warn(f"use_safe_resume leaves the optimizer to the Trainer: {error}")
         own_load_optimizer(folder)
 
     _replace(trainer, "_load_from_checkpoint", load_model)
@@ -67,7 +67,7 @@ def _replace(trainer: object, name: str, ours: Callable[..., None]) -> None:
     if getattr(type(trainer), name).__module__.startswith("transformers."):
         setattr(trainer, name, ours)
     else:
-        warnings.warn(f"use_safe_resume leaves {type(trainer).__name__}'s own {name} in place.", stacklevel=3)
+        warn(f"use_safe_resume leaves {type(trainer).__name__}'s own {name} in place.")
 
 
 def _resume_weights(folder: str, model: nn.Module, options: dict[str, object]) -> None:

@@ -94,10 +94,7 @@ def _check_order(path: str, process: Process) -> None:
 
 def _events(path: str) -> Iterator[tuple[int, Event]]:
     """Each event with its process's id. Events of unknown kinds are left out."""
-    with open(path, "rb") as binary:
-        # PowerShell's redirection saves UTF-16.
-        encoding = "utf-16" if binary.read(2) in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-    with open(path, encoding=encoding, errors="replace") as file:
+    with open(path, encoding="utf-8-sig", errors="replace") as file:
         started = False
         for number in itertools.count(1):
             if not (line := file.readline(-1 if started else _LONGEST_HEADER)):

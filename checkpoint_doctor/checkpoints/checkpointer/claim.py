@@ -12,13 +12,13 @@ import re
 import secrets
 import socket
 import time
-import warnings
 from pathlib import Path
 
 import psutil
 
 from ...base.errors import CheckpointError, UsageError
 from ...base.ticker import Ticker
+from ...base.warn import warn
 from ..storage import entries
 from ..storage.atomic import replace_file
 from ..storage.paths import is_remote, join
@@ -111,10 +111,7 @@ class Claim:
             for name in names:
                 entries.remove(join(self._place, name))
         except (OSError, CheckpointError) as error:
-            warnings.warn(
-                f"A second job in {self._folder} may go unnoticed, as nothing can be removed there: {error}",
-                stacklevel=1,
-            )
+            warn(f"A second job in {self._folder} may go unnoticed, as nothing can be removed there: {error}")
 
 
 def _machine() -> str:

@@ -4,19 +4,20 @@ import contextlib
 import os
 import re
 import time
-import warnings
 import weakref
 from dataclasses import dataclass
 
 from ...base.errors import CheckpointError, DamagedError, UnreadableError, UsageError
 from ...base.text import listing
+from ...base.warn import warn
 from ..formats.reader import read_index
 from ..formats.readers.distributed_folder import METADATA_NAME
 from ..save.destination import GENERATION
 from ..storage import entries
 from ..storage.atomic import replace_file, sync_folder
-from ..storage.fetched import in_parallel, threads_for
+from ..storage.fetched import threads_for
 from ..storage.paths import join
+from ..threads import in_parallel
 from .claim import Claim
 
 # The header's entry for the number of finished steps. Only a Checkpointer writes it.
@@ -105,10 +106,9 @@ class RunFolder:
             raise CheckpointError(f"A later checkpoint in {self.path} could not be set aside: {error}") from error
         if abandoned:
             sync_folder(self.path)
-            warnings.warn(
+            warn(
                 f"The run goes on from step {step:,}, so {listing([saved.name for saved in abandoned])} in {self.path} "
-                f"would mislead a restart. They were set aside as {prefix}*, and stay until you delete them.",
-                stacklevel=4,
+                f"would mislead a restart. They were set aside as {prefix}*, and stay until you delete them."
             )
 
     def _move(self, saved: Saved, name: str) -> None:
@@ -166,7 +166,7 @@ class RunFolder:
                 self._own.discard(saved)
                 self._committed.discard(saved)
         except (OSError, CheckpointError) as error:
-            warnings.warn(f"{self.path_of(newest)} was saved, but an older one was not removed: {error}", stacklevel=1)
+            warn(f"{self.path_of(newest)} was saved, but an older one was not removed: {error}")
 
     def _superfluous(self, newest: Saved, keep_last: int | None) -> list[Saved]:
         superfluous, kept = [], 1

@@ -4,7 +4,6 @@ import contextlib
 import numbers
 import signal
 import time
-import warnings
 from concurrent.futures import Future
 from types import TracebackType
 from typing import Any
@@ -12,6 +11,7 @@ from typing import Any
 import torch
 
 from ...base.errors import CheckpointError, UsageError
+from ...base.warn import warn
 from .. import pending_save
 from ..index import Role
 from ..live.ranks import RankGroup
@@ -122,10 +122,9 @@ class Checkpointer:
         self._member = preemption.Member(self._is_saved, self._save_last_step, is_alone, self._plan)
         self._preemption = preemption.join(self._member)
         if self._preemption is None:
-            warnings.warn(
+            warn(
                 "Checkpointer was entered outside the main thread, where Python gives no signals. SIGTERM will end "
-                "the process without a save.",
-                stacklevel=2,
+                "the process without a save."
             )
         return self
 
@@ -146,9 +145,9 @@ class Checkpointer:
         if failure is not None and (error is None or isinstance(error, SystemExit)):
             raise failure
         if failure is not None and failure is not self._warned_of:
-            warnings.warn(str(failure), stacklevel=2)
+            warn(str(failure))
         if stopped_on:
-            warnings.warn(f"After the signal, the loop raised {error!r}. No finished step is lost.", stacklevel=2)
+            warn(f"After the signal, the loop raised {error!r}. No finished step is lost.")
             raise SystemExit(preemption.SIGNALLED_STATUS + stopped_on) from error
         if stopping is not None and not stopping.members and stopping.signals.received and error is None:
             # No step came after it. It now does what it would have done without this block.
@@ -295,7 +294,7 @@ class Checkpointer:
 
     def _save_before_stopping(self, extras: dict[str, Any] | None, earlier: LastStep | None = None) -> None:
         if failure := pending_save.take_failure():
-            warnings.warn(str(failure), stacklevel=3)
+            warn(str(failure))
         self._save(extras, background=False, earlier=earlier)
 
     def _end_write(self) -> bool:
@@ -309,7 +308,7 @@ class Checkpointer:
     def _warn_of_failure(self) -> None:
         if self._end_write():
             self._warned_of = self._failure
-            warnings.warn(f"{self._failure} It will be tried again.", stacklevel=3)
+            warn(f"{self._failure} It will be tried again.")
 
     def _finish_writing(self, may_try_again: bool) -> CheckpointError | None:
         with pending_save.own_turn():
@@ -319,7 +318,7 @@ class Checkpointer:
                 with contextlib.suppress(CheckpointError):
                     self._save_last_step()
                     if failure is not None:
-                        warnings.warn(f"{failure} Step {self._counted:,} has now been saved.", stacklevel=3)
+                        warn(f"{failure} Step {self._counted:,} has now been saved.")
             failure, self._failure = self._failure, None
             others_failure = pending_save.take_failure()
             release_kept_memory()
@@ -336,10 +335,9 @@ class Checkpointer:
             # The ranks meet here, so none writes before the folder is known to be this job's.
             if name := ranks.first((first_non_finite(own, writing.most_threads) or "") if self._check_finite else ""):
                 saved = Saved(saved.step, is_finite=False)
-                warnings.warn(
+                warn(
                     f"{name} holds NaN or Inf at step {saved.step:,}. The state is saved as {saved.name}, which "
-                    "pushes out no good checkpoint, and which resume() passes over.",
-                    stacklevel=1,
+                    "pushes out no good checkpoint, and which resume() passes over."
                 )
             self._folder.note_writing(saved)
             return self._folder.path_of(saved)

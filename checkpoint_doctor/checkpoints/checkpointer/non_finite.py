@@ -14,7 +14,7 @@ from ..live.torch_internals import local_part
 from ..optimizer_kinds import PARAMETER_SHAPED_KEYS
 from ..save.collect import RankState, SectionState
 from ..tensors.reading import Readers, Run, run_of
-from ..threads import run_on_threads
+from ..threads import share
 
 _IS_BIG_ENDIAN = sys.byteorder == "big"
 
@@ -40,7 +40,7 @@ def first_non_finite(own: RankState, most_threads: int) -> str | None:
                 if _is_fatal(piece, reader.read(piece.run)):
                     found.append(dotted(piece.path))
 
-    run_on_threads(pieces, work, readers.threads)
+    share(pieces, work, readers.threads)
     return min(found, default=None)
 
 

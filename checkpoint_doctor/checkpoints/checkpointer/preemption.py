@@ -9,7 +9,6 @@ import signal
 import threading
 import time
 import traceback
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import FrameType
@@ -20,6 +19,7 @@ from torch.utils.hooks import RemovableHandle
 
 from ...base.errors import CheckpointError
 from ...base.ticker import Ticker
+from ...base.warn import warn
 from .. import pending_save
 from .last_step import LastStep
 from .plan import SharedPlan
@@ -99,7 +99,7 @@ class Preemption:
                 members = self.members if error else [member]
                 if not self._stopped and (obstacle := self._save_last_steps(members, is_asked=False)):
                     self._has_given_up = error is not None
-                    warnings.warn(f"The steps since the last checkpoint were not saved: {obstacle}", stacklevel=3)
+                    warn(f"The steps since the last checkpoint were not saved: {obstacle}")
                     return 0
                 return self.signals.received if isinstance(error, Exception) else 0
         finally:

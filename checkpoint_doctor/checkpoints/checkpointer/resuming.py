@@ -2,11 +2,11 @@
 
 import json
 import re
-import warnings
 from collections.abc import Callable
 
 from ...base.errors import CheckpointError, DamagedError, TooNewError, UnreadableError, UsageError, is_failed_read
 from ...base.text import listing
+from ...base.warn import warn
 from ..formats.layouts.folders import checkpoints_in as checkpoints_by_content
 from ..formats.reader import read_whole_index
 from ..formats.readers.folder_files import StoredFolder
@@ -72,7 +72,7 @@ def resume_newest(
             faults.append(str(error))
             continue
         for fault in faults:
-            warnings.warn(f"Resumed from {saved.name}, since a later checkpoint is unusable: {fault}", stacklevel=3)
+            warn(f"Resumed from {saved.name}, since a later checkpoint is unusable: {fault}")
         return saved, resumed
     raise DamagedError(
         f"{folder.path} has checkpoints, but none can be used: {listing([saved.name for saved in found])}. To start "

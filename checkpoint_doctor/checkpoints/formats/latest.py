@@ -2,7 +2,6 @@
 
 import re
 import sys
-import warnings
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -17,12 +16,14 @@ from ...base.errors import (
     is_failed_read,
 )
 from ...base.text import listing
+from ...base.warn import warn
 from ..index import Index
 from ..pending_save import wait_for_pending_save
 from ..storage import entries
-from ..storage.fetched import in_parallel, threads_for
+from ..storage.fetched import threads_for
 from ..storage.paths import PathLike, as_url, for_caller, is_remote, join, location, split
 from ..storage.remote.driver import Driver
+from ..threads import in_parallel
 from .layouts import deepspeed
 from .layouts.folders import checkpoints_in
 from .reader import read_index
@@ -91,7 +92,7 @@ def latest_checkpoint(folder: PathLike, *, verify: bool = False) -> Path | str |
     with collector_paused():
         chosen, messages = _choose(listed, verify)
     for message in messages:
-        warnings.warn(message, stacklevel=2)
+        warn(message)
     return None if chosen is None else for_caller(chosen)
 
 

@@ -8,9 +8,10 @@ from ...base.memory import CHUNK_BYTES
 from ...base.text import MIB
 from ..index import Index, Source
 from ..storage import entries
-from ..storage.fetched import PARALLEL_REQUESTS, in_parallel
+from ..storage.fetched import PARALLEL_REQUESTS
 from ..storage.file_bytes import opened, read_at, source_of
 from ..storage.paths import SCRATCH_VARIABLE, PathLike, as_url, join, location, split
+from ..threads import share
 from .reader import read_whole_index
 from .readers.folder_files import checked_name
 
@@ -71,7 +72,7 @@ def _names_below(top: str, path: str) -> list[str]:
 
 
 def _download(source: Source, path: str) -> None:
-    def copy_part(starts: range) -> None:
+    def copy_part(starts: Iterator[int]) -> None:
         with opened(source) as remote, open(path, "r+b") as local:
             for start in starts:
                 local.seek(start)
@@ -79,6 +80,4 @@ def _download(source: Source, path: str) -> None:
 
     os.makedirs(os.path.dirname(path), exist_ok=True)
     open(path, "wb").close()
-    starts = range(0, source.size, CHUNK_BYTES)
-    parts = [starts[first::PARALLEL_REQUESTS] for first in range(min(len(starts), PARALLEL_REQUESTS))]
-    in_parallel(copy_part, parts, PARALLEL_REQUESTS)
+    share(range(0, source.size, CHUNK_BYTES), copy_part, PARALLEL_REQUESTS)

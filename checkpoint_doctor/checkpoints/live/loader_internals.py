@@ -6,13 +6,14 @@ new one does. The saved run made that draw before it saved, so it must not count
 
 import functools
 import random
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
+
+from ...base.warn import warn
 
 
 def is_stateful_loader(value: object) -> bool:
@@ -61,11 +62,10 @@ def _global_generators_kept(name: str, draws_seed: bool) -> Iterator[None]:
     torch.set_rng_state(before["torch"])
     same_numpy = all(map(np.array_equal, before["numpy"], after["numpy"]))
     if not (same_numpy and before["python"] == after["python"] and torch.equal(expected.get_state(), after["torch"])):
-        warnings.warn(
+        warn(
             f"{name} drew from a global random generator to find its place again. If that decides its order, the rest "
             "of this epoch differs from the saved run's. Use shuffle=True, or give its sampler or dataset a "
-            "state_dict.",
-            stacklevel=5,
+            "state_dict."
         )
 
 

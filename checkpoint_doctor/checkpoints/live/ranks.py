@@ -5,7 +5,6 @@ that has not set its device. It would also mix with training's own collectives w
 """
 
 import time
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
@@ -15,6 +14,7 @@ import torch.distributed as dist
 from ...base.errors import CheckpointError
 from ...base.text import listing
 from ...base.ticker import Ticker
+from ...base.warn import warn
 from .torch_internals import default_store, store_under
 
 if TYPE_CHECKING:
@@ -211,10 +211,7 @@ class RankGroup:
             if waited > self._timeout_seconds:
                 self._give_up(f"Rank {self.rank} waited {waited:.0f} s for {_named(ranks)}. {_ONE_RANK_ONLY}")
             if waited > _WARN_AFTER_SECONDS and not has_warned:
-                warnings.warn(
-                    f"Rank {self.rank} is waiting for {_named(ranks)} to save or resume too. {_ONE_RANK_ONLY}",
-                    stacklevel=1,
-                )
+                warn(f"Rank {self.rank} is waiting for {_named(ranks)} to save or resume too. {_ONE_RANK_ONLY}")
                 has_warned = True
 
     def _wait(self, is_over: Callable[[], bool]) -> None:
@@ -231,10 +228,9 @@ class RankGroup:
                 if silent := {rank for rank in earlier if pulses[rank] == earlier[rank]}:
                     self._give_up(f"Rank {self.rank} waited {waited:.0f} s, and {_named(silent)} stopped answering.")
                 if earlier:
-                    warnings.warn(
+                    warn(
                         f"Rank {self.rank} has waited for longer than the process group's timeout, and goes on "
-                        "waiting: the other ranks are alive, and still saving or resuming.",
-                        stacklevel=1,
+                        "waiting: the other ranks are alive, and still saving or resuming."
                     )
 
     def _waiting(self) -> Iterator[float]:

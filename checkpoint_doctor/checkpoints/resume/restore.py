@@ -1,6 +1,5 @@
 """safe_resume: check everything, then restore."""
 
-import warnings
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import IO, Any, Literal
@@ -18,6 +17,7 @@ from ...base.errors import (
     UsageError,
 )
 from ...base.text import listing
+from ...base.warn import warn
 from ..formats.reader import read_index
 from ..index import Section
 from ..live.ranks import RankGroup
@@ -120,7 +120,7 @@ def safe_resume(
             with _explained(job, _overwritten(changed, targets)):
                 _apply(name, step)
     for text, category in job.warnings.items():
-        warnings.warn(text, category, stacklevel=2)
+        warn(text, category)
     return job.result
 
 

@@ -4,7 +4,6 @@ Only the first touches live objects, and only it can run a collective. In the ba
 copy of what it collected.
 """
 
-import warnings
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -13,6 +12,7 @@ from typing import IO, Any, Literal, Protocol, overload
 import torch
 
 from ...base.errors import CheckpointError, UsageError
+from ...base.warn import warn
 from .. import pending_save
 from ..index import Role
 from ..live.ranks import RankGroup
@@ -141,7 +141,7 @@ def save(request: Request) -> Future[None] | None:
             future, failure_on_any_rank = _save(request, interrupts_a_save, str(failure or ""))
         except BaseException:
             if failure is not None:
-                warnings.warn(str(failure), stacklevel=3)
+                warn(str(failure))
             raise
     if failure_on_any_rank:
         raise CheckpointError(f"{failure_on_any_rank} This save was written.") from failure and failure.__cause__
@@ -193,7 +193,7 @@ def _collect_a_copy(
         stillness.check()
         return own, True
     release_kept_memory()
-    warnings.warn(f"Saving in the foreground, since there is no room for a copy of the state: {reason}.", stacklevel=5)
+    warn(f"Saving in the foreground, since there is no room for a copy of the state: {reason}.")
     return own, False
 
 

@@ -4,13 +4,13 @@ import functools
 import signal
 import sys
 import threading
-import warnings
 from collections.abc import Iterator
 from types import CodeType, FrameType
 
 import torch
 
 from ...base.errors import UsageError
+from ...base.warn import warn
 from ..live.targets import Target, parameters_of
 from ..live.torch_internals import local_part
 from ..tensors.reading import Reader, Run, run_of
@@ -47,7 +47,7 @@ class ConcurrentUpdateCheck:
             if in_handler or frame.f_locals.get("closure") is None:
                 raise UsageError(_FROM_A_STEP)
         if in_handler:
-            warnings.warn(_FROM_A_HANDLER, stacklevel=5)
+            warn(_FROM_A_HANDLER)
         self._has_company = sum(thread.name != THREAD_NAME for thread in threading.enumerate()) > 1
         self._versions: list[tuple[torch.Tensor, int]] = []
         self._samples: list[tuple[Run, bytes]] = []

@@ -11,7 +11,6 @@ from collections import Counter
 from dataclasses import replace
 from typing import Any
 
-import psutil
 import torch
 
 from ...base.host import host_free_bytes, ranks_on_this_host
@@ -209,7 +208,7 @@ def release_kept_memory() -> None:
 
 def lack_of_room(nbytes: int, ranks: RankGroup) -> str | None:
     """Why the ranks cannot each take the memory that they ask for, or None if they can. All get the same answer."""
-    free_bytes = _free_bytes() if nbytes else None
+    free_bytes = host_free_bytes() if nbytes else None
     if ranks.world_size > 1 and not ranks.together:
         # The others on this host are not asked, and may be doing the same.
         nbytes *= ranks_on_this_host()
@@ -222,8 +221,3 @@ def lack_of_room(nbytes: int, ranks: RankGroup) -> str | None:
         if free is not None and needed[host] > _SHARE_OF_FREE_MEMORY * free:
             reason = f"{host} would need {format_size(needed[host])} more memory, and has {format_size(free)} free"
     return ranks.broadcast(reason.encode()).decode() or None
-
-
-def _free_bytes() -> int:
-    free_bytes = host_free_bytes()
-    return psutil.virtual_memory().available if free_bytes is None else max(0, free_bytes)

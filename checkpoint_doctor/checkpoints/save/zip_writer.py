@@ -25,7 +25,7 @@ from ..formats.zip_layout import ALIGNMENT, Record, zip_parts
 from ..index import HEADER_KEY, Index, Source
 from ..storage.atomic import not_saved, replace_file
 from ..tensors.reading import Reader, Readers, Run
-from ..threads import run_on_threads
+from ..threads import share
 from .pickling import Alone, records_of
 
 # A smaller record is not worth a system call of its own.
@@ -122,7 +122,7 @@ def _write_large_records(descriptor: int, zips: list[list[Record[Run]]], writing
                 _write_at(descriptor, data, task.offset)
                 syncer.reached(task.offset)
 
-    run_on_threads(tasks, work, readers.threads)
+    share(tasks, work, readers.threads)
     for task in tasks:
         task.record.crc32 = crc32_combine(task.record.crc32, task.crc32, task.piece.nbytes)
     return {task.record for task in tasks}

@@ -7,16 +7,14 @@ what it will read next says so, and gets it in a few large or parallel requests.
 import bisect
 import itertools
 import threading
-from collections.abc import Callable, Iterable, Sequence
-from typing import TypeVar
+from collections.abc import Iterable
 
 from ...base.memory import CHUNK_BYTES
 from ...base.text import MIB
 from ..index import Source
+from ..threads import in_parallel
 from .paths import is_remote
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 # Where some bytes start, and where they end.
 Range = tuple[int, int]
 
@@ -33,15 +31,6 @@ _GAP_BYTES = 2**14
 def threads_for(path: str) -> int:
     """For work on each file of a folder, which at a URL is mostly waiting."""
     return PARALLEL_REQUESTS if is_remote(path) else 1
-
-
-def in_parallel(function: Callable[[Item], Result], items: Sequence[Item], threads: int) -> list[Result]:
-    if threads == 1 or len(items) < 2:
-        return [function(item) for item in items]
-    from concurrent.futures import ThreadPoolExecutor
-
-    with ThreadPoolExecutor(threads, "checkpoint-doctor") as pool:
-        return list(pool.map(function, items))
 
 
 def joined_ranges(ranges: Iterable[Range]) -> list[Range]:

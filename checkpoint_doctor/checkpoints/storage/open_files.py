@@ -8,10 +8,10 @@ from typing import IO, TYPE_CHECKING
 
 from ...base.errors import StorageError, UsageError
 from ...base.memory import CHUNK_BYTES
+from ...base.secrets import hide_secrets
 from ..index import Source, Span
 from .fetched import FetchedSource
 from .file_bytes import Spool, identity_of
-from .paths import hide_credentials
 
 if TYPE_CHECKING:
     from typing_extensions import TypeIs
@@ -90,7 +90,7 @@ class _CallersFile(FetchedSource):
         except MemoryError:
             raise
         except Exception as error:
-            reason = f"{type(error).__name__}: {hide_credentials(str(error))}"
+            reason = f"{type(error).__name__}: {hide_secrets(str(error))}"
         # Raised out here, so that the file's own error, which may quote a signed URL, is not its context.
         raise StorageError(f"{self.path} could not be read ({reason}). Open it again.")
 

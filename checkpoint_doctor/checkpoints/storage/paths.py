@@ -20,7 +20,7 @@ import tempfile
 from pathlib import Path
 
 from ...base.errors import UsageError
-from ...base.secrets import NEXT_LINK, hide_secrets, url_without_credentials
+from ...base.secrets import NEXT_LINK, url_without_credentials
 
 PathLike = str | os.PathLike[str]
 
@@ -79,11 +79,6 @@ class Url(str):
             first = first.partition("?")[0]
         scheme, separator, path = first.partition("://")
         return scheme + separator, path, self.full[len(first) :]
-
-
-def hide_credentials(text: str) -> str:
-    """A driver's message, which may quote a signed URL that it was redirected to."""
-    return hide_secrets(text)
 
 
 def location(path: PathLike) -> str:

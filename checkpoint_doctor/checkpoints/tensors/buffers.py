@@ -14,7 +14,7 @@ import torch
 
 from ...base.text import MIB
 from ..live.torch_internals import pin_host_memory, unpin_host_memory
-from ..threads import share
+from ..threads import THREAD_NAME, share
 
 _HUGE_PAGE_BYTES = 2 * MIB
 _CLEARED_AT_ONCE_BYTES = 64 * MIB
@@ -74,7 +74,7 @@ def _try_to_pin(address: int, nbytes: int, device: torch.device) -> bool:
         with torch.cuda.device(device):
             outcome.append(pin_host_memory(address, nbytes))
 
-    thread = threading.Thread(target=pin, name="checkpoint-doctor")
+    thread = threading.Thread(target=pin, name=THREAD_NAME)
     try:
         thread.start()
     except RuntimeError:

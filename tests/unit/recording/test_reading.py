@@ -22,7 +22,6 @@ from checkpoint_doctor.render.terminal import render_text
 SAMPLE = SAMPLES / "recording-v1.jsonl"
 SAVED_AGAIN = {
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
-    "utf-16": lambda text: text.encode("utf-16"),
     "bom and blank lines": lambda text: text.replace("\n", "\n\n").encode("utf-8-sig"),
     "cut in its last line": lambda text: text[:-9].encode(),
     "with unknown events and keys": lambda text: (

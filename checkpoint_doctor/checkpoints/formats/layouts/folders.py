@@ -6,7 +6,8 @@ import re
 from ....base.errors import CheckpointError, StorageError, UnreadableError
 from ....base.text import listing
 from ...index import Index
-from ...storage.fetched import in_parallel, threads_for
+from ...storage.fetched import threads_for
+from ...threads import in_parallel
 from ..readers.distributed_folder import is_distributed
 from ..readers.folder_files import Folder, add_parts, read_part
 from ..readers.single_file import looks_like_checkpoint

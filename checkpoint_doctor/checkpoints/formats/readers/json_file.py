@@ -1,6 +1,7 @@
 """The JSON that sits in and beside checkpoints."""
 
 import json
+import re
 from typing import Any
 
 from ....base.errors import InvalidJsonError, TruncatedError
@@ -25,7 +26,9 @@ def parse_json(raw: bytes, what: str) -> dict[str, Any]:
 def _ends_early(error: Exception) -> bool:
     if not isinstance(error, json.JSONDecodeError):
         return False
-    return error.pos >= len(error.doc.rstrip()) or error.msg.startswith("Unterminated string")
+    rest = error.doc[error.pos :].rstrip()
+    # A string that is never closed is reported at its opening quote.
+    return not rest or (rest.startswith('"') and '"' not in re.sub(r"\\.", "", rest[1:]))
 
 
 def read_json(span: Span, what: str) -> dict[str, Any]:

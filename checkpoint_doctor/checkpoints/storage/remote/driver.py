@@ -8,7 +8,8 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 from ....base.errors import StorageError
-from ..paths import Url, hide_credentials
+from ....base.secrets import hide_secrets
+from ..paths import Url
 
 Result = TypeVar("Result")
 
@@ -87,7 +88,7 @@ class Driver:
             reason = f"HTTP status {status}"
         elif not self.url.has_credentials and str(error):
             # A driver may quote any piece of the URL in any encoding, so its text is shown only where none is secret.
-            reason += ": " + hide_credentials(str(error)).strip().rstrip(".")
+            reason += ": " + hide_secrets(str(error)).strip().rstrip(".")
         if isinstance(error, PermissionError) or status in _REFUSED_STATUSES or "Credentials" in type(error).__name__:
             return self.failed(reason, "Check the credentials, and what they allow.")
         return self.failed(reason, "Check the URL and the connection, and try again.")

@@ -16,7 +16,7 @@ from checkpoint_doctor.checkpoints.formats import zip_layout
 from checkpoint_doctor.checkpoints.save import zip_writer
 from checkpoint_doctor.checkpoints.save.pickling import Record
 from checkpoint_doctor.checkpoints.tensors import reading
-from checkpoint_doctor.checkpoints.threads import run_on_threads
+from checkpoint_doctor.checkpoints.threads import share
 
 both_ways = pytest.mark.parametrize("background", [False, True])
 
@@ -191,7 +191,7 @@ def test_an_interrupt_waits_for_the_other_threads():
             done.append(task)
 
     with pytest.raises(KeyboardInterrupt):
-        run_on_threads(range(100), work, 2)
+        share(range(100), work, 2)
     assert 1 <= len(done) < 100
 
 
