@@ -1,6 +1,7 @@
-"""How much host memory and disk is left, and how many ranks share it."""
+"""The host's memory and disk: how much is left, and how many ranks share it."""
 
 import contextlib
+import ctypes
 import os
 import shutil
 
@@ -58,3 +59,7 @@ def _is_in_memory(folder: str) -> bool:
         if mount.split()[2] == number:
             return filesystem.split()[0] in _IN_MEMORY_FILESYSTEMS
     return False
+
+
+def memory_at(address: int, nbytes: int) -> memoryview:
+    return memoryview((ctypes.c_char * nbytes).from_address(address)).cast("B")

@@ -7,6 +7,8 @@ CUDA_BLOCK_BYTES = 512
 # safe_resume streams on this many threads at most, each through one buffer of this size.
 MAX_THREADS = 12
 CHUNK_BYTES = 8 * MIB
+# As torch aligns its own storages, in memory and in its zips.
+ALIGNMENT = 64
 
 
 def rounded_up(nbytes: int, unit: int) -> int:

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from ...base.host import host_free_bytes, ranks_on_this_host
-from ...base.memory import rounded_up
+from ...base.memory import ALIGNMENT, rounded_up
 from ...base.text import format_size
 from ..live.ranks import RankGroup
 from ..live.torch_internals import dense_copy_on_host, is_dtensor, local_part, with_local_part
@@ -24,7 +24,6 @@ from ..tree import walk
 from .collect import RankState
 
 _DEVICES_WITH_STORAGES = ("cpu", "cuda", "mps", "xpu")
-ALIGNMENT = 64
 # The rest is left to the data loaders, and to the page cache that the write goes through.
 _SHARE_OF_FREE_MEMORY = 0.8
 

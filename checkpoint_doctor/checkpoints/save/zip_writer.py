@@ -15,15 +15,16 @@ import torch
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
 from ...base.errors import CheckpointError, UnreadableError, UsageError
-from ...base.memory import MAX_THREADS
+from ...base.memory import ALIGNMENT, MAX_THREADS
 from ...base.text import MIB
 from ..formats import limits
 from ..formats.pickles.builder import Builder
 from ..formats.pickles.pickle_machine import read_pickle
 from ..formats.sections.roles import find_sections
-from ..formats.zip_layout import ALIGNMENT, Record, zip_parts
+from ..formats.zip_layout import Record, zip_parts
 from ..index import HEADER_KEY, Index, Source
 from ..storage.atomic import not_saved, replace_file
+from ..storage.file_bytes import write_at
 from ..tensors.reading import Reader, Readers, Run
 from ..threads import share
 from .pickling import Alone, records_of
@@ -119,19 +120,13 @@ def _write_large_records(descriptor: int, zips: list[list[Record[Run]]], writing
             for task in mine:
                 data = reader.read(task.piece)
                 task.crc32 = crc32(data)
-                _write_at(descriptor, data, task.offset)
+                write_at(descriptor, data, task.offset)
                 syncer.reached(task.offset)
 
     share(tasks, work, readers.threads)
     for task in tasks:
         task.record.crc32 = crc32_combine(task.record.crc32, task.crc32, task.piece.nbytes)
     return {task.record for task in tasks}
-
-
-def _write_at(descriptor: int, data: memoryview, offset: int) -> None:
-    while data:
-        count = os.pwrite(descriptor, data, offset)
-        data, offset = data[count:], offset + count
 
 
 class _Syncer:

@@ -154,6 +154,12 @@ def read_at(file: OpenFile, offset: int, nbytes: int) -> bytes:
         return file.read(nbytes)
 
 
+def write_at(descriptor: int, data: memoryview, offset: int) -> None:
+    while data:
+        count = os.pwrite(descriptor, data, offset)
+        data, offset = data[count:], offset + count
+
+
 def read_span(span: Span, most_bytes: int) -> bytes:
     with opened(span.source) as file:
         return read_at(file, span.start, min(span.size, most_bytes))

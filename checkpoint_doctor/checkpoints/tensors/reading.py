@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
+from ...base.host import memory_at
 from ...base.memory import CHUNK_BYTES
 from ..threads import thread_count
 from .buffers import host_buffer
@@ -54,7 +55,7 @@ class Reader:
             view.set_(storage, piece.start, (piece.nbytes,), (1,))
             torch.frombuffer(memory, dtype=torch.uint8).copy_(view)
         elif origin is not None and origin.is_fixed:
-            return memoryview((ctypes.c_char * piece.nbytes).from_address(storage.data_ptr() + piece.start)).cast("B")
+            return memory_at(storage.data_ptr() + piece.start, piece.nbytes)
         else:
             # Through the buffer, so that the checksum is of the bytes written even if another thread changes them.
             ctypes.memmove(self._address, storage.data_ptr() + piece.start, piece.nbytes)

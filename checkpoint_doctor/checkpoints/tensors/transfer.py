@@ -4,7 +4,6 @@ Each thread has one buffer of CHUNK_BYTES, so host memory does not grow with the
 happen on the host, because a temporary on the GPU would change the allocator's layout for the rest of the run.
 """
 
-import ctypes
 import itertools
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -14,18 +13,17 @@ import torch
 from zlib_ng.zlib_ng import crc32
 
 from ...base.dtypes import ITEM_BYTES, word_bytes
-from ...base.errors import DamagedError, MismatchError
-from ...base.memory import CHUNK_BYTES, rounded_up
+from ...base.errors import CheckpointError, DamagedError, MismatchError
+from ...base.host import memory_at
+from ...base.memory import ALIGNMENT, CHUNK_BYTES, rounded_up
 from ...base.text import listing
 from ..formats.non_finite import scan_chunk
 from ..index import DenseTensor, Storage
 from ..storage.file_bytes import OpenFile, opened, plan_reads, read_into, reading_threads
+from ..storage.private_copy import NoPrivateCopy, make_private
 from ..threads import share
 from .buffers import host_buffer
 from .pieces import Copy, Piece, checksum_matches, cover, split
-from .private_copy import inflate
-
-_ALIGNMENT = 64
 
 
 def torch_dtype(name: str) -> torch.dtype:
@@ -47,7 +45,7 @@ def transfer(copies: list[Copy], verify: bool) -> dict[str, bool]:
     for copy in copies:
         if copy.saved.storage is not None:
             names.setdefault(copy.saved.storage, copy.name)
-    inflate({storage: name for storage, name in names.items() if storage.encoding == "deflate"}, verify)
+    _inflate({storage: name for storage, name in names.items() if storage.encoding == "deflate"}, verify)
     for copy in copies:
         for piece in split(copy.saved, copy.target, CHUNK_BYTES):
             piece.scanned_for = copy if copy.is_scanned else None
@@ -78,8 +76,17 @@ def transfer(copies: list[Copy], verify: bool) -> dict[str, bool]:
     return non_finite
 
 
+def _inflate(names: dict[Storage, str], verify: bool) -> None:
+    """Deflated data can be read only from its start, so it is unpacked before it is cut into pieces."""
+    try:
+        if names:
+            make_private(names, verify)
+    except NoPrivateCopy as reason:
+        raise CheckpointError(f"Its compressed data cannot be unpacked: {reason}.") from None
+
+
 def _padded(nbytes: int) -> int:
-    return rounded_up(nbytes, _ALIGNMENT)
+    return rounded_up(nbytes, ALIGNMENT)
 
 
 def _place_in_file(piece: Piece) -> tuple[int, int]:
@@ -99,10 +106,6 @@ def _batches(pieces: list[Piece]) -> list[list[Piece]]:
         batches[-1].append(piece)
         room -= _padded(piece.nbytes)
     return batches
-
-
-def _memory_of(tensor: torch.Tensor, nbytes: int) -> memoryview:
-    return memoryview((ctypes.c_char * nbytes).from_address(tensor.data_ptr())).cast("B")
 
 
 def _work(streams: dict[torch.device, Any], worth_pinning: bool, batches: Iterator[list[Piece]]) -> None:
@@ -138,7 +141,7 @@ class _Worker:
         for piece in batch:
             target = piece.target
             if target is not None and target.is_cpu and piece.layout is None:
-                _read(file, piece, _memory_of(target, piece.nbytes))
+                _read(file, piece, memory_at(target.data_ptr(), piece.nbytes))
                 continue
             memory = self.buffer[at : at + piece.nbytes]
             _read(file, piece, memory)

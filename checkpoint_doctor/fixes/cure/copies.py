@@ -2,7 +2,8 @@
 
 import torch
 
-from .private_map import NoPrivateCopy, map_from_memory
+from ...checkpoints.storage.private_copy import NoPrivateCopy
+from .private_map import map_from_memory
 from .tensor import WaitingStorage, make_wait, move_host_bytes, storage_of, view_of, wake
 
 

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 
 from ...base.patches import Function, Patches
+from ...checkpoints.storage.private_copy import NoPrivateCopy
 from . import tensor as tensors
 from .copies import WaitingCopies
 from .journal import Journal, Outcome
-from .private_map import NoPrivateCopy
 from .tensor import WaitingStorage, host_view, is_waiting, storage_of
 
 

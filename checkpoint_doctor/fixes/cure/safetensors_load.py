@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
+from ...checkpoints.storage.private_copy import NoPrivateCopy
 from . import journal as limits
 from .copies import WaitingCopies
 from .journal import Journal, Outcome, is_loading_data
-from .private_map import NoPrivateCopy
 from .survey import is_checkpoint_key
 from .tensor import waiting_device
 

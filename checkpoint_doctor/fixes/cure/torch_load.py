@@ -15,11 +15,13 @@ from typing import IO, Any
 
 import torch
 
+from ...base.memory import ALIGNMENT
 from ...base.patches import Patches
+from ...checkpoints.storage.private_copy import NoPrivateCopy
 from . import journal as limits
 from .containers import leaves
 from .journal import Journal, Outcome, is_loading_data
-from .private_map import ALIGNMENT, MIN_MAPPED_BYTES, NoPrivateCopy, map_from_file
+from .private_map import MIN_MAPPED_BYTES, map_from_file
 from .survey import Survey, survey
 from .tensor import WaitingStorage, as_bytes, make_wait, waiting_device
 
@@ -181,7 +183,7 @@ class _Archive:
         # The script's own, from mmap=True.
         self._own_mapping = own_mapping
         # These three are by the record's name.
-        self._spans: dict[str, tuple[int, int]] = {}
+        self._ranges: dict[str, tuple[int, int]] = {}
         self._devices: dict[str, torch.device] = {}
         self._mapped: dict[str, torch.UntypedStorage] | None = None
         self._waiting: dict[int, WaitingStorage] = {}
@@ -211,7 +213,7 @@ class _Archive:
                     self.left_because = "tensors inside pickled objects, such as modules, cannot wait for a GPU"
             else:
                 if is_large:
-                    self._spans[name] = offset, record.file_size
+                    self._ranges[name] = offset, offset + record.file_size
                 if device is not None:
                     self._devices[name] = device
 
@@ -234,9 +236,9 @@ class _Archive:
     def _private_copies(self) -> dict[str, torch.UntypedStorage]:
         """Made at the first read, since some loads read no data."""
         if self._mapped is None:
-            names = sorted(self._spans, key=self._spans.__getitem__)
+            names = sorted(self._ranges, key=self._ranges.__getitem__)
             try:
-                storages = map_from_file(self._descriptor, [self._spans[name] for name in names])
+                storages = map_from_file(self._descriptor, [self._ranges[name] for name in names])
                 self._mapped = dict(zip(names, storages, strict=True))
             except NoPrivateCopy as reason:
                 self._mapped, self._devices, self.left_because = {}, {}, str(reason)

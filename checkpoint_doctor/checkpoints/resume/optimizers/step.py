@@ -17,9 +17,8 @@ from ....base.text import counted, listing
 from ...formats.sections.state_dicts import optimizer_state
 from ...index import DenseTensor, Placeholder, SavedTensor, Section, Storage
 from ...live.torch_internals import has_load_pre_hooks, is_stock, takes_load_hooks
-from ...storage.paths import SCRATCH_VARIABLE
+from ...storage.private_copy import NoPrivateCopy, make_private
 from ...tensors.pieces import keep_only_needed
-from ...tensors.private_copy import make_private
 from ...tree import children, dense_tensors, storages, walk
 from ..allocation import Place, Views, moved
 from ..job import Job
@@ -185,12 +184,11 @@ class OptimizerStep:
                 names.update(dict.fromkeys(storages(value), f"{self._label(name)}.{key}"))
         if not names:
             return False, "the optimizer has no state to place"
-        if where := make_private(names, self.job.verify):
-            return True, f"the state is placed when the first step needs it, and waits in {where}"
-        return (
-            False,
-            f"neither a disk nor host memory has room for a private copy. Set {SCRATCH_VARIABLE} to a folder that has",
-        )
+        try:
+            where = make_private(names, self.job.verify)
+        except NoPrivateCopy as reason:
+            return False, str(reason)
+        return True, f"the state is placed when the first step needs it, and waits in {where}"
 
     def _why_not_late(self) -> str | None:
         asked, kind, entries = self.job.placement, self.layout.kind, self.match.entries

@@ -14,7 +14,7 @@ from support import MIB, assert_same, net, plain_save, train, trained, untrained
 
 from checkpoint_doctor import safe_resume, save_checkpoint
 from checkpoint_doctor.checkpoints.resume.optimizers.pending_state import Pending
-from checkpoint_doctor.checkpoints.tensors import private_copy
+from checkpoint_doctor.checkpoints.storage import private_copy
 
 pytestmark = pytest.mark.usefixtures("small_chunks")
 
