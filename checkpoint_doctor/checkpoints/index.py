@@ -107,6 +107,11 @@ class CompoundTensor(SavedTensor):
     kind: Literal["sparse", "quantized", "dtensor", "subclass", "chunked"]
     parts: dict[str, Any]
 
+    @property
+    def is_one_ranks_shard(self) -> bool:
+        """torch.save writes only its own rank's part of a DTensor."""
+        return self.kind == "dtensor" and self.parts["local"].shape != self.shape
+
 
 @dataclass(frozen=True, slots=True)
 class Global:

@@ -15,7 +15,11 @@ from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
 
 from ..base.errors import CheckpointError
+from ..base.warn import warn
+from .storage.paths import is_same_place
 from .threads import THREAD_NAME
+
+_FAILED = "The last save in the background failed:"
 
 
 class _Write(Future[None]):
@@ -24,6 +28,8 @@ class _Write(Future[None]):
     was_asked = False
     # A Checkpointer looks after its own, so their failure is not raised by other saves.
     has_owner = False
+    # Its path or URL. None for an open file.
+    path: str | None = None
 
     def result(self, timeout: float | None = None) -> None:
         self.exception(timeout)
@@ -85,11 +91,32 @@ def take_failure() -> CheckpointError | None:
     return None if write.has_owner else failure_of(write)
 
 
+def wait_for_pending_save() -> None:
+    """Before a checkpoint is looked for or read. A failure stays with the save."""
+    if _state.write is not None and threading.current_thread().name != THREAD_NAME:
+        wait([_state.write])
+
+
+def report_failed_save(about_to_read: str | None = None) -> None:
+    """What the last save would have replaced is refused until the caller knows of the failure. Others only warn."""
+    write = _state.write
+    if write is None or not write.done() or (error := Future.exception(write)) is None:
+        return
+    is_stale = about_to_read is not None and write.path is not None and is_same_place(about_to_read, write.path)
+    if is_stale and not write.was_asked:
+        write.was_asked = True
+        raise CheckpointError(
+            f"{_FAILED} {error} Nothing was changed. To resume from that earlier checkpoint, make this call again."
+        ) from error
+    if is_stale or not write.was_asked:
+        warn(f"{_FAILED} {error}")
+
+
 def failure_of(write: Future[None]) -> CheckpointError | None:
     """It waits for the write."""
     if (error := write.exception()) is None:
         return None
-    failure = CheckpointError(f"The last save in the background failed: {error}")
+    failure = CheckpointError(f"{_FAILED} {error}")
     failure.__cause__ = error
     return failure
 
@@ -105,10 +132,10 @@ def finished() -> Future[None]:
     return future
 
 
-def start(write: Callable[[], None], has_owner: bool = False) -> Future[None]:
+def start(write: Callable[[], None], path: str | None, has_owner: bool) -> Future[None]:
     global _waits_at_exit
     future = _Write()
-    future.has_owner = has_owner
+    future.path, future.has_owner = path, has_owner
     # It cannot be cancelled: the other ranks count on it.
     future.set_running_or_notify_cancel()
 
@@ -169,12 +196,3 @@ def _exit_with_failure() -> None:
             with suppress(Exception):
                 item.flush()
     os._exit(1)
-
-
-def wait_for_pending_save() -> None:
-    """A failure stays with the save, which reports it."""
-    if threading.current_thread().name == THREAD_NAME:
-        return
-    for thread in threading.enumerate():
-        if thread.name == THREAD_NAME and thread.is_alive():
-            thread.join()

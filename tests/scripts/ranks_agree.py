@@ -17,7 +17,7 @@ from torch import nn
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
-from support import assert_same, plain_save, train
+from support import Position, assert_same, plain_save, train
 
 from checkpoint_doctor import CheckpointError, latest_checkpoint, safe_resume, save_checkpoint
 
@@ -140,7 +140,16 @@ def fsdp2_shards_go_only_to_their_own_rank(folder, rank):
     dist.barrier()
     with pytest.raises(CheckpointError, match="DTensor shards of"):
         safe_resume(folder / "rank0.pt", again)
-    safe_resume(folder / f"rank{rank}.pt", again)
+    for collective in (True, False):
+        with pytest.raises(CheckpointError, match="needs those of another"):
+            safe_resume(folder / f"rank{1 - rank}.pt", again, collective=collective)
+    assert_same(layers(1)[0].weight, again[0].weight.full_tensor())
+    torch.save({"at": {"at": model[0].weight}}, folder / f"own{rank}.pt")
+    for name, objects in (("rank", {"model": layers(1)}), ("own", {"others": {"at": Position(None)}})):
+        with pytest.raises(CheckpointError, match="needs whole tensors"):
+            safe_resume(folder / f"{name}{rank}.pt", **objects, collective=False)
+    assert "only one rank's shard" in safe_resume(folder / f"own{rank}.pt").notes[0]
+    safe_resume(folder / f"rank{rank}.pt", again, collective=False)
     assert_same(model[0].weight.full_tensor(), again[0].weight.full_tensor())
 
 

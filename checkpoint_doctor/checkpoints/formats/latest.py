@@ -18,7 +18,7 @@ from ...base.errors import (
 from ...base.text import listing
 from ...base.warn import warn
 from ..index import Index
-from ..pending_save import wait_for_pending_save
+from ..pending_save import report_failed_save, wait_for_pending_save
 from ..storage import entries
 from ..storage.fetched import threads_for
 from ..storage.paths import PathLike, as_url, for_caller, is_remote, join, location, split
@@ -87,6 +87,7 @@ def latest_checkpoint(folder: PathLike, *, verify: bool = False) -> Path | str |
     if (url := as_url(root)) and url.is_http:
         raise UsageError(f"{root} cannot be listed, as HTTP has no folders. Give safe_resume the URL of one file.")
     wait_for_pending_save()
+    report_failed_save()
     if (listed := _listed(root)) is None:
         return None
     with collector_paused():

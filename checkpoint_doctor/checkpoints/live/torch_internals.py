@@ -125,6 +125,12 @@ def local_shard(tensor: Any) -> tuple[torch.Tensor, tuple[int, ...]]:
     return tensor.detach().to_local(), tuple(offsets)
 
 
+def place_in_mesh(tensor: Any) -> tuple[int, ...]:
+    """This rank's coordinates on the dimensions of a DTensor's mesh that do not replicate it."""
+    placed = zip(tensor.device_mesh.get_coordinate() or (), tensor.placements, strict=False)
+    return tuple(at for at, placement in placed if not placement.is_replicate())
+
+
 def pin_host_memory(address: int, nbytes: int) -> bool:
     runtime: Any = torch.cuda.cudart()
     return int(runtime.cudaHostRegister(address, nbytes, _FOR_EVERY_GPU)) == 0

@@ -156,6 +156,8 @@ def make_tensor(walk: "Walk", name: str, node: SavedTensor | torch.Tensor) -> ob
         walk.loader.fill(name, node, target)
         return _of_saved_class(walk, name, _with_autograd_flags(target, node), node)
     if isinstance(node, CompoundTensor) and node.kind == "dtensor":
+        if node.is_one_ranks_shard:
+            walk.loader.stand_ins.add(f"{name} is only one rank's shard of a DTensor")
         return make_tensor(walk, name, node.parts["local"])
     place = target or Place(_CPU)
     dtype = place.dtype or torch_dtype(node.dtype)

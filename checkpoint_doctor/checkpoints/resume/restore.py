@@ -18,18 +18,18 @@ from ...base.errors import (
 )
 from ...base.text import listing
 from ...base.warn import warn
-from ..formats.reader import read_index
+from ..formats.reader import name_of_checkpoint, read_index
 from ..index import Section
 from ..live.ranks import RankGroup
 from ..live.targets import Target, buffer_names, parameter_names, targets_of
-from ..pending_save import wait_for_pending_save
+from ..pending_save import report_failed_save, wait_for_pending_save
 from ..storage.paths import PathLike
 from .choose import choose, named_paths
 from .extras import load_extras, report_left_out
 from .job import Job, Resumed, Step
 from .models.averages import undo_mmengines_swap
 from .optimizers.outside import outside_step
-from .ranks.agreement import check_ranks_agree
+from .ranks.agreement import check_ranks_agree, refuse_another_ranks_shards
 from .ranks.fsdp1 import refuse_one_ranks_shards, use_flat_shards
 from .ranks.own_state import use_saved_rank_state
 from .ranks.torch_folders import drop_other_stages, regroup_flat_optimizers, use_own_copies
@@ -110,6 +110,7 @@ def safe_resume(
     with ranks.all_or_none(), collector_paused():
         # Another rank may still have been writing.
         ranks.meet()
+        report_failed_save(name_of_checkpoint(path))
         job = Job(read_index(path), strict, verify, placement, state_dtype, keep=kept)
         with salvaging(job.index, targets), _explained(job, _UNCHANGED):
             steps = _plan(job, targets, ranks, rng, rng_key, skipped)
@@ -167,6 +168,7 @@ def _plan(
             job.result.notes.append(f"{target.name} was not restored. {error}")
             continue
         if chosen:
+            refuse_another_ranks_shards(job.index, target, chosen[0])
             taken.append(chosen[0])
             steps.append((target.name, chosen[1]))
             job.result.restored[target.name] = chosen[0].key

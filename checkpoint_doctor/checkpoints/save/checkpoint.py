@@ -176,7 +176,7 @@ def _save(request: Request, interrupts_a_save: bool, failure: str) -> tuple[Futu
         with ranks.all_or_none():
             _finish(request, place, own, ranks, Writing(_BACKGROUND_THREADS))
 
-    return pending_save.start(finish_in_background, request.has_owner), ""
+    return pending_save.start(finish_in_background, place if isinstance(place, str) else None, request.has_owner), ""
 
 
 def _collect_a_copy(

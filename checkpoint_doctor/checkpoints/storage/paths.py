@@ -112,6 +112,12 @@ def is_remote(path: str) -> bool:
     return as_url(path) is not None
 
 
+def is_same_place(one: str, other: str) -> bool:
+    if is_remote(one) or is_remote(other):
+        return shown(one).rstrip("/") == shown(other).rstrip("/")
+    return os.path.realpath(one) == os.path.realpath(other)
+
+
 def join(folder: str, *names: str) -> str:
     if url := as_url(folder):
         return url.joined("/".join(names))

@@ -6,6 +6,7 @@ from typing import Any
 from ....base.dtypes import ITEM_BYTES
 from ....base.errors import DamagedError, UnreadableError
 from ...index import CompoundTensor, DenseTensor, Placeholder, SavedTensor
+from ...tree import attributes
 from .. import limits
 
 STORAGE_DTYPES = {
@@ -122,9 +123,19 @@ def _quantized(base: DenseTensor, offset: Any, shape: Any, stride: Any, quantize
 def _wrapper_subclass(cls: Any, dtype: Any, shape: Any, stride: Any, *_: Any, state: Any = None) -> CompoundTensor:
     for part in state[:2] if isinstance(state, tuple) else [state]:
         if isinstance(part, dict) and isinstance(part.get("_local_tensor"), SavedTensor):
-            return CompoundTensor(dtype_name(dtype), sizes(shape), "dtensor", {"local": part["_local_tensor"]})
+            shard = {"local": part["_local_tensor"], "place": _place_in_mesh(attributes(part.get("_spec")))}
+            return CompoundTensor(dtype_name(dtype), sizes(shape), "dtensor", shard)
     parts = {"class": str(cls.name), "stride": sizes(stride), "state": state}
     return CompoundTensor(dtype_name(dtype), sizes(shape), "subclass", parts)
+
+
+def _place_in_mesh(spec: dict[Any, Any]) -> tuple[int, ...] | None:
+    """The saving rank's coordinates on the dimensions of its mesh that do not replicate. None if it does not say."""
+    coordinates = attributes(spec.get("mesh")).get("_coordinate_on_dim")
+    if coordinates is None:
+        return None
+    placed = zip(sizes(coordinates), spec["placements"], strict=True)
+    return tuple(at for at, placement in placed if not placement.name.endswith(".Replicate"))
 
 
 TENSOR_CALLS: dict[str, Callable[..., Any]] = {

@@ -13,11 +13,11 @@ from torch import nn
 
 from ....base.errors import MismatchError
 from ...formats.scalars import Scalars, read_progress
-from ...index import CompoundTensor, Index, Section
+from ...index import CompoundTensor, Index, Section, dotted
 from ...keys import WORLD_SIZE, unwrapped
 from ...live.ranks import RankGroup
 from ...live.targets import Target, parameters_of
-from ...live.torch_internals import is_dtensor, local_shard
+from ...live.torch_internals import is_dtensor, place_in_mesh
 from ...storage.paths import split
 from ...tree import storages, tensors
 from ..job import Job
@@ -35,22 +35,13 @@ class _Given:
     progress: dict[str, float | None]
     # The weights that DDP needs alike on every rank.
     replicated: str
-    # DTensors that torch.save wrote, each of which is one rank's shard, and where this rank's own shards begin.
-    shards: str
-    offsets: str
 
 
 def check_ranks_agree(job: Job, targets: list[Target], ranks: RankGroup) -> None:
     if not ranks.together:
-        if ranks.world_size > 1 and _shards_in(_asked(job.index, targets)):
-            job.warn(
-                "The checkpoint has the DTensor shards of one rank. With collective=False nothing checks that they "
-                "are this rank's."
-            )
         return
     payloads = ranks.gather(json.dumps(asdict(_given(job.index, targets, ranks))).encode())
     every = [_Given(**json.loads(raw)) for raw in payloads]
-    first_with_shards: dict[str, int] = {}
     for rank, given in enumerate(every):
         if difference := _difference(every[0], given):
             raise MismatchError(
@@ -58,11 +49,21 @@ def check_ranks_agree(job: Job, targets: list[Target], ranks: RankGroup) -> None
                 f"{given.path}, and {difference}. Check that every node sees the same files. If the ranks train "
                 "separate models, pass collective=False."
             )
-        other = first_with_shards.setdefault(given.shards, rank)
-        if given.shards and every[other].offsets != given.offsets:
+
+
+def refuse_another_ranks_shards(index: Index, target: Target, section: Section) -> None:
+    """They have the right shape on any rank. Each says whose it is, so the other ranks need not be asked."""
+    if not any(name.endswith(".DTensor") for name in index.globals):
+        return
+    buffers = target.live.buffers() if isinstance(target.live, nn.Module) else ()
+    own = {place_in_mesh(tensor) for tensor in (*parameters_of(target), *buffers) if is_dtensor(tensor)}
+    for path, saved in tensors(section.state):
+        if isinstance(saved, CompoundTensor) and saved.is_one_ranks_shard and saved.parts["place"] not in own:
             raise MismatchError(
-                f"Ranks {other} and {rank} were both given the DTensor shards of one rank. torch.save writes only its "
-                "own rank's part, so give each rank its own file. save_checkpoint, called on every rank, saves all."
+                f"{section.label} has the DTensor shards of one rank, such as {dotted(path)}, and {target.name} needs "
+                f"{'those of another' if own else 'whole tensors'}. torch.save writes only its own rank's part, so "
+                "resume at the world size that saved it, with each rank reading its own file. save_checkpoint, "
+                "called on every rank, saves all."
             )
 
 
@@ -78,21 +79,9 @@ def _difference(first: _Given, other: _Given) -> str | None:
     return None
 
 
-def _asked(index: Index, targets: list[Target]) -> list[Section]:
-    return [section for section in index.sections if is_asked_for(index, section, targets)]
-
-
-def _shards_in(sections: list[Section]) -> list[CompoundTensor]:
-    found = (tensor for _, tensor in tensors([section.state for section in sections]))
-    dtensors = (tensor for tensor in found if isinstance(tensor, CompoundTensor) and tensor.kind == "dtensor")
-    return [tensor for tensor in dtensors if tensor.parts["local"].shape != tensor.shape]
-
-
 def _given(index: Index, targets: list[Target], ranks: RankGroup) -> _Given:
     recorded = read_progress(index, Scalars())
-    asked = _asked(index, targets)
-    shards = _shards_in(asked)
-    sharded = [param for target in targets for param in parameters_of(target) if is_dtensor(param)] if shards else []
+    asked = [section for section in index.sections if is_asked_for(index, section, targets)]
     # A folder's chunks show no checksum here, but each save has a subfolder of its own name.
     generations = sorted(split(split(source.path)[0])[1] for source in index.sources if source.path.endswith(".distcp"))
     return _Given(
@@ -101,8 +90,6 @@ def _given(index: Index, targets: list[Target], ranks: RankGroup) -> _Given:
         is_of_whole_job=index.header.get(WORLD_SIZE, 1) != 1,
         progress={"epoch": recorded.epoch, "step": recorded.shown_step},
         replicated=_digest(_checksums(_replicated_weights(asked, targets, ranks))),
-        shards=_digest(_checksums(shards) or [index.path for _ in shards]),
-        offsets=_digest(local_shard(param)[1] for param in sharded) or str(ranks.rank),
     )
 
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 from support import Position, assert_same, train, trained, untrained
 
-from checkpoint_doctor import CheckpointError, safe_resume, save_checkpoint
+from checkpoint_doctor import CheckpointError, latest_checkpoint, safe_resume, save_checkpoint
 from checkpoint_doctor.checkpoints import pending_save
 from checkpoint_doctor.checkpoints.save import checkpoint, snapshot
 
@@ -128,6 +128,36 @@ def test_a_failure_is_raised_by_the_future_and_by_the_next_save(path):
     assert safe_resume(path).extras == {"step": 1}
     save_checkpoint(path, extras={"step": 2})
     assert safe_resume(path).extras == {"step": 2}
+
+
+@pytest.fixture
+def failed(path, monkeypatch):
+    """Step 1 is at the path, and the save of step 2 over it has failed."""
+
+    def fail(*_):
+        raise CheckpointError("The disk is full.")
+
+    save_checkpoint(path, extras={"step": 1})
+    monkeypatch.setattr(checkpoint, "write_values", fail)
+    return save_checkpoint(path, extras={"step": 2}, background=True)
+
+
+def test_what_a_failed_save_left_is_resumed_only_once_the_caller_knows(path, failed, monkeypatch):
+    monkeypatch.chdir(path.parent)
+    with pytest.raises(CheckpointError, match=r"in the background failed: The disk is full\. Nothing was changed"):
+        safe_resume(path.name)
+    with pytest.warns(UserWarning, match="The disk is full"):
+        assert safe_resume(path).extras == {"step": 1}
+
+
+def test_any_other_checkpoint_is_found_and_resumed_with_a_warning(path, failed):
+    torch.save({"step": 0}, path.with_name("first.pt"))
+    with pytest.warns(UserWarning, match="The disk is full"):
+        assert latest_checkpoint(path.parent) == path
+    with pytest.warns(UserWarning, match="The disk is full") as warned:
+        assert safe_resume(path.with_name("first.pt")).extras == {"step": 0}
+    assert warned[0].filename == __file__
+    assert not failed.was_asked
 
 
 def test_a_bad_argument_is_raised_at_once(path):
