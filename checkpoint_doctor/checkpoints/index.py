@@ -12,7 +12,8 @@ from dataclasses import dataclass, field
 from typing import IO, Any, Literal
 
 from ..base.dtypes import ITEM_BYTES
-from ..base.errors import DamageCode
+from ..base.errors import DamageCode, TooNewError
+from .keys import OTHER_RANKS_KEY
 
 Role = Literal["model", "optimizer", "ema", "scheduler", "scaler", "rng", "other"]
 KeyPath = tuple[Any, ...]
@@ -149,6 +150,11 @@ class Section:
         return dotted(self.path)
 
     @property
+    def is_partitioned(self) -> bool:
+        """Whether it is one rank's flat partition of DeepSpeed's ZeRO, which nothing else can load."""
+        return self.role == "optimizer" and isinstance(self.state, dict) and bool(self.state.get("partitioned"))
+
+    @property
     def label(self) -> str:
         """The subject of a sentence about it."""
         return f"The checkpoint's {self.key!r}" if self.key else "The checkpoint"
@@ -193,6 +199,11 @@ class Index:
         roles = self.header.get("sections")
         return roles if isinstance(roles, dict) else None
 
+    @property
+    def has_own_states(self) -> bool:
+        """Whether each rank wrote some sections for itself."""
+        return self.format == "dcp" and OTHER_RANKS_KEY in (self.declared_roles or ())
+
     def recorded(self, table: str, section: Section) -> list[Any]:
         """A section's list in one of the header's tables."""
         entries = self.header.get(table)
@@ -202,6 +213,12 @@ class Index:
     def parameter_names(self, optimizer: Section) -> list[Any]:
         """A list of names for each of an optimizer's groups, where save_checkpoint knew them."""
         return self.recorded("parameter_names", optimizer)
+
+
+def refuse_newer_version(index: Index) -> None:
+    version = index.header.get("format_version", FORMAT_VERSION)
+    if type(version) is not int or not 1 <= version <= FORMAT_VERSION:
+        raise TooNewError("its format version is newer than this release reads. Upgrade checkpoint-doctor")
 
 
 def key_text(key: object) -> str:
@@ -220,3 +237,12 @@ def dotted(path: KeyPath) -> str:
 
 def contiguous_stride(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+
+
+def overlap(
+    offsets: tuple[int, ...], chunk: DenseTensor, origin: tuple[int, ...], shape: tuple[int, ...]
+) -> list[tuple[int, int]] | None:
+    """For each dimension of the whole tensor, the start and the end of what a chunk has of the box at `origin`."""
+    sides = zip(offsets, chunk.shape, origin, shape, strict=True)
+    bounds = [(max(offset, start), min(offset + held, start + size)) for offset, held, start, size in sides]
+    return bounds if all(low < high for low, high in bounds) else None

@@ -4,6 +4,8 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
+# The entries of a parameter group that are no settings.
+PARAMETER_LIST_KEYS = ("params", "param_names")
 # State that is one number a parameter, and never has the parameter's dtype.
 COUNTER_KEYS = frozenset({"step", "mu_product", "eta", "mu"})
 # State that has its parameter's shape in every optimizer that uses these names.

@@ -1,10 +1,12 @@
-"""Walking an index's tree. Each node is visited once, so cycles and shared nodes cost nothing extra."""
+"""Walking an index's tree, or a state dict. Either may have cycles and shared nodes."""
 
-from collections.abc import Hashable, Iterable, Iterator
-from typing import Any
+import math
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 from ..base.dtypes import ITEM_BYTES
 from ..base.errors import UnreadableError
+from .formats.limits import past_limit
 from .index import CompoundTensor, DenseTensor, KeyPath, Placeholder, SavedTensor, Storage
 
 MAX_DEPTH = 400
@@ -30,6 +32,35 @@ def attributes(node: object) -> dict[Any, Any]:
     return state if isinstance(state, dict) else {}
 
 
+class PickledArray(NamedTuple):
+    # As NumPy spells them, such as "f4" and "<".
+    code: str
+    byte_order: str
+    # These three are as the file has them, and unchecked.
+    raw: Any
+    shape: Any
+    is_fortran: Any
+
+
+def pickled_array(node: object) -> PickledArray | None:
+    """The parts of a NumPy array or scalar, in any of the three ways that NumPy pickles one."""
+    if not isinstance(node, Placeholder) or not node.name.startswith("numpy."):
+        return None
+    match node.name.rpartition(".")[2], node.args, node.state:
+        case "scalar", (dtype, raw), _:
+            shape, is_fortran = (), False
+        case "_reconstruct", _, (_, shape, dtype, is_fortran, raw):
+            pass
+        case "_frombuffer", (raw, dtype, shape, order), _:
+            is_fortran = order == "F"
+        case _:
+            return None
+    match dtype:
+        case Placeholder(args=(str() as code, *_), state=(_, str() as byte_order, *_)):
+            return PickledArray(code, byte_order, raw, shape, is_fortran)
+    return None
+
+
 def named_children(node: object) -> dict[Any, Any]:
     """What a key can reach in a node: a list's positions, a dict's entries or an inert object's attributes."""
     if isinstance(node, list | tuple):
@@ -50,8 +81,15 @@ def children(node: object) -> Iterable[tuple[Any, Any]]:
     return ()
 
 
-def walk(root: object, into_tensors: bool = False) -> Iterator[tuple[list[Any], Any]]:
-    """Every node that is no plain scalar, with its path. The path list is reused: copy it to keep it."""
+def children_and_parts(node: object) -> Iterable[tuple[Any, Any]]:
+    """For a walk that goes into sparse, quantized and sharded tensors too."""
+    return node.parts.items() if isinstance(node, CompoundTensor) else children(node)
+
+
+def walk(
+    root: object, inside: Callable[[object], Iterable[tuple[Any, Any]]] = children
+) -> Iterator[tuple[list[Any], Any]]:
+    """Every node that is no plain scalar, once, with its path. The path list is reused: copy it to keep it."""
     seen: dict[int, Any] = {}
     path: list[Any] = []
     stack: list[Iterator[tuple[Any, Any]]] = [iter([(None, root)])]
@@ -67,11 +105,28 @@ def walk(root: object, into_tensors: bool = False) -> Iterator[tuple[list[Any], 
                 continue
             if len(stack) > MAX_DEPTH:
                 raise UnreadableError(f"its objects nest more than {MAX_DEPTH} deep, which is past the reader's limit")
-            inside = node.parts.items() if into_tensors and isinstance(node, CompoundTensor) else children(node)
-            stack.append(iter(inside))
+            stack.append(iter(inside(node)))
             break
         else:
             stack.pop()
+
+
+def leaves_by_path(
+    root: object, goes_into: Callable[[Any], bool], path: KeyPath = (), most: float = math.inf
+) -> Iterator[tuple[KeyPath, Any]]:
+    """The parts that `goes_into` leaves in one piece, plain values too. A shared one comes under each of its paths."""
+    pending: list[tuple[KeyPath, object, tuple[int, ...]]] = [(path, root, ())]
+    visits = 0
+    while pending:
+        if (visits := visits + 1) > most:
+            raise past_limit("named values", int(most))
+        path, node, parents = pending.pop()
+        named = named_children(node)
+        if not named or not goes_into(node):
+            yield path, node
+        elif id(node) not in parents:
+            parents = (*parents, id(node))
+            pending += [((*path, key), value, parents) for key, value in reversed(named.items())]
 
 
 def tensors(root: object) -> Iterator[tuple[KeyPath, SavedTensor]]:
@@ -80,7 +135,7 @@ def tensors(root: object) -> Iterator[tuple[KeyPath, SavedTensor]]:
 
 def dense_tensors(root: object) -> Iterator[tuple[KeyPath, DenseTensor]]:
     """Tensors that have bytes, those inside sparse, quantized and sharded tensors included."""
-    for path, node in walk(root, into_tensors=True):
+    for path, node in walk(root, children_and_parts):
         if isinstance(node, DenseTensor) and node.storage is not None:
             yield tuple(path), node
 
@@ -88,7 +143,7 @@ def dense_tensors(root: object) -> Iterator[tuple[KeyPath, DenseTensor]]:
 def storages(root: object) -> dict[Storage, DenseTensor]:
     """Each storage once, with the first tensor that views it."""
     found: dict[Storage, DenseTensor] = {}
-    for _, node in walk(root, into_tensors=True):
+    for _, node in walk(root, children_and_parts):
         if isinstance(node, DenseTensor) and node.storage is not None:
             found.setdefault(node.storage, node)
     return found

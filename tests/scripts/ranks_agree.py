@@ -144,7 +144,7 @@ def fsdp2_shards_go_only_to_their_own_rank(folder, rank):
         with pytest.raises(CheckpointError, match="needs those of another"):
             safe_resume(folder / f"rank{1 - rank}.pt", again, collective=collective)
     assert_same(layers(1)[0].weight, again[0].weight.full_tensor())
-    torch.save({"at": {"at": model[0].weight}}, folder / f"own{rank}.pt")
+    torch.save({"at": {"at": model[0].weight}, "mean": model[1].weight}, folder / f"own{rank}.pt")
     for name, objects in (("rank", {"model": layers(1)}), ("own", {"others": {"at": Position(None)}})):
         with pytest.raises(CheckpointError, match="needs whole tensors"):
             safe_resume(folder / f"{name}{rank}.pt", **objects, collective=False)

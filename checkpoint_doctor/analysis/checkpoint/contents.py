@@ -24,10 +24,9 @@ from ...checkpoints.index import (
     dotted,
     key_text,
 )
-from ...checkpoints.optimizer_kinds import saved_kind
+from ...checkpoints.optimizer_kinds import PARAMETER_LIST_KEYS, saved_kind
 from ...checkpoints.tree import named_children, storages, tensors
 
-_NO_SETTINGS = ("params", "param_names")
 _WRITERS = {"torch-zip": "torch.save", "torch-legacy": "torch.save, in the format before 1.6"}
 REPAIR = "`ckpt-doctor repair SOURCE DESTINATION`"
 
@@ -84,7 +83,7 @@ def summarise_optimizer(section: Section, scalars: Scalars) -> OptimizerSummary:
     entry = next((entry for entry in section.state["state"].values() if isinstance(entry, dict) and entry), {})
     keys = [key_text(key) for key in entry]
     settings = [
-        {key_text(key): _setting(value, scalars) for key, value in group.items() if key not in _NO_SETTINGS}
+        {key_text(key): _setting(value, scalars) for key, value in group.items() if key not in PARAMETER_LIST_KEYS}
         for group in groups[:SHOWN_GROUPS]
     ]
     name = _optimizer_name(settings[0] if settings else {}, keys)
@@ -116,7 +115,7 @@ def _setting(value: object, scalars: Scalars, nested: bool = False) -> object:
 
 def is_partitioned(index: Index) -> bool:
     """Whether it has DeepSpeed's flat ZeRO partitions, which nothing else can load."""
-    return any(section.state.get("partitioned") for section in index.with_role("optimizer"))
+    return any(section.is_partitioned for section in index.with_role("optimizer"))
 
 
 def producer(index: Index) -> str | None:

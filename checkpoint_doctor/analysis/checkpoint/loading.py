@@ -101,7 +101,7 @@ def dtype_mismatch(evidence: Evidence) -> Iterator[Finding]:
     index = evidence.index
     weights = {key: value for section in index.with_role("model") for key, value in distinct_weights(section).items()}
     for section in index.with_role("optimizer"):
-        if section.state.get("partitioned") or _has_master_weights(index, section):
+        if section.is_partitioned or _has_master_weights(index, section):
             continue
         casts: Counter[tuple[str, str]] = Counter()
         for saved_id, key in pair_state(index, section, weights).items():

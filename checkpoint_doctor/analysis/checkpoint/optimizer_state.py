@@ -134,7 +134,7 @@ def lacking_for_exact_resume(index: Index) -> list[str]:
     optimizers, roles = index.with_role("optimizer"), {section.role for section in index.sections}
     if not optimizers or index.damage:
         return []
-    lacking = [] if roles & {"model", "ema"} or any(item.state.get("partitioned") for item in optimizers) else ["model"]
+    lacking = [] if roles & {"model", "ema"} or any(item.is_partitioned for item in optimizers) else ["model"]
     # Every scheduler of torch's leaves this in the optimizer's groups.
     was_scheduled = any("initial_lr" in group for item in optimizers for group in item.state["param_groups"])
     if was_scheduled and "scheduler" not in roles and not _has_key(index, _SCHEDULER_NAME):
@@ -174,7 +174,7 @@ def unlisted_entries(optimizer: Section) -> dict[Any, Any]:
     """Some optimizers keep state of their own under a name, beside their parameters'. That is no orphan."""
     # A pickled optimizer keys its state by the parameters themselves, which only the saved node still shows.
     saved = named_children(optimizer.node)
-    if optimizer.state.get("partitioned") or "param_groups" not in saved:
+    if optimizer.is_partitioned or "param_groups" not in saved:
         return {}
     listed = {saved_id for group in saved["param_groups"] for saved_id in group["params"]}
     has_names = any(isinstance(saved_id, str) for saved_id in listed)

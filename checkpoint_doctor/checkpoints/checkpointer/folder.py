@@ -1,47 +1,26 @@
-"""The checkpoints in a Checkpointer's folder: their names, which are its own, and removing or setting aside some."""
+"""The checkpoints in a Checkpointer's folder: which are its own, and removing or setting aside some."""
 
 import contextlib
 import os
-import re
 import time
 import weakref
-from dataclasses import dataclass
 
 from ...base.errors import CheckpointError, DamagedError, UnreadableError, UsageError
 from ...base.text import listing
 from ...base.warn import warn
+from ..formats.names import FINISHED_MARK, Saved
 from ..formats.reader import read_index
 from ..formats.readers.distributed_folder import METADATA_NAME
 from ..save.destination import GENERATION
 from ..storage import entries
 from ..storage.atomic import replace_file, sync_folder
 from ..storage.fetched import threads_for
-from ..storage.paths import join
+from ..storage.paths import TEMPORARY_SUFFIX, join
 from ..threads import in_parallel
 from .claim import Claim
 
 # The header's entry for the number of finished steps. Only a Checkpointer writes it.
 STEP_KEY = "checkpointer_step"
-# An empty file in a sharded checkpoint. One that has lost its hidden .metadata, as in a careless copy, then counts as
-# damaged. It would otherwise look like a save that was killed, and the run would start again.
-_FINISHED = "finished"
-_NAME = re.compile(r"checkpoint-(\d{9,})(-non-finite)?\.pt")
-
-
-@dataclass(frozen=True)
-class Saved:
-    step: int
-    is_finite: bool = True
-
-    @classmethod
-    def named(cls, name: str) -> "Saved | None":
-        match = _NAME.fullmatch(name)
-        saved = cls(int(match[1]), not match[2]) if match else None
-        return saved if saved and saved.name == name else None
-
-    @property
-    def name(self) -> str:
-        return f"checkpoint-{self.step:09d}{'' if self.is_finite else '-non-finite'}.pt"
 
 
 def is_trial() -> bool:
@@ -144,7 +123,7 @@ class RunFolder:
         # The checkpoint is whole without the mark.
         with contextlib.suppress(CheckpointError):
             if entries.is_folder(self.path_of(saved)):
-                replace_file(join(self.path_of(saved), _FINISHED), lambda _: None)
+                replace_file(join(self.path_of(saved), FINISHED_MARK), lambda _: None)
 
     def note_damaged(self, saved: Saved) -> None:
         self._damaged.add(saved)
@@ -160,7 +139,7 @@ class RunFolder:
                 path = self.path_of(saved)
                 # First, so that a kill leaves what looks like an unfinished save, and not a damaged one.
                 if entries.is_folder(path) and not entries.is_link(path):
-                    entries.remove(join(path, _FINISHED))
+                    entries.remove(join(path, FINISHED_MARK))
                     entries.remove(join(path, METADATA_NAME))
                 entries.remove(path)
                 self._own.discard(saved)
@@ -211,7 +190,7 @@ class RunFolder:
             names = entries.names_in(self.path_of(saved))
         except FileNotFoundError:
             return False
-        return not all(GENERATION.fullmatch(name) or name.endswith(".ckpt-doctor.tmp") for name in names)
+        return not all(GENERATION.fullmatch(name) or name.endswith(TEMPORARY_SUFFIX) for name in names)
 
     def _is_own(self, saved: Saved) -> bool:
         """By its header, and not by its name alone. What is too damaged to show a header is left where it is."""

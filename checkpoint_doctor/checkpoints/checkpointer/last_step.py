@@ -18,13 +18,13 @@ from ..live.parallel_internals import broadcast_buffers, fsdp1_units
 from ..live.plain_values import to_plain
 from ..live.ranks import RankGroup
 from ..live.targets import Target, cuda_device, parameters_of
-from ..live.torch_internals import is_dtensor, local_part
+from ..live.torch_internals import has_extra_state, is_dtensor, local_part
+from ..optimizer_kinds import PARAMETER_LIST_KEYS
 from ..save.collect import RankState, collect
 from ..save.concurrent_updates import sampled
 
 _MOST_BYTES = 2**18
 _SAMPLED_VALUES = 64
-_NOT_SETTINGS = ("params", "param_names")
 
 
 class LastStep:
@@ -106,9 +106,7 @@ class _Watched:
         rewritten = {number for model in models for number in broadcast_buffers(model)}
         self._places: list[tuple[dict[str, Any], str]] = []
         modules = [module for model in models for module in model.modules()]
-        self.has_extra_state = any(
-            type(item).get_extra_state is not torch.nn.Module.get_extra_state for item in modules
-        )
+        self.has_extra_state = any(map(has_extra_state, modules))
         statistics: list[torch.Tensor] = []
         buffers: list[torch.Tensor] = []
         for module in modules:
@@ -172,7 +170,7 @@ def _would_start_loading(target: Target) -> bool:
 
 def _settings(target: Target) -> list[dict[str, Any]]:
     groups = getattr(target.live, "param_groups", [])
-    return [{key: value for key, value in group.items() if key not in _NOT_SETTINGS} for group in groups]
+    return [{key: value for key, value in group.items() if key not in PARAMETER_LIST_KEYS} for group in groups]
 
 
 class _Earlier:

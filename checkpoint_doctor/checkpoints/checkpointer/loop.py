@@ -13,6 +13,7 @@ import torch
 from ...base.errors import CheckpointError, UsageError
 from ...base.warn import warn
 from .. import pending_save
+from ..formats.names import Saved
 from ..index import Role
 from ..live.ranks import RankGroup
 from ..live.targets import targets_of
@@ -25,7 +26,7 @@ from ..save.snapshot import release_kept_memory
 from ..save.zip_writer import Writing
 from ..storage.paths import PathLike
 from . import preemption
-from .folder import STEP_KEY, RunFolder, Saved, is_trial
+from .folder import STEP_KEY, RunFolder, is_trial
 from .last_step import LastStep
 from .non_finite import first_non_finite
 from .plan import SharedPlan

@@ -10,7 +10,7 @@ from ...base.dtypes import dtype_text
 from ..formats.non_finite import is_all_finite, scan_chunk
 from ..index import DenseTensor, KeyPath, dotted
 from ..keys import is_running_statistic
-from ..live.torch_internals import local_part
+from ..live.torch_internals import is_plain_strided, local_part
 from ..optimizer_kinds import PARAMETER_SHAPED_KEYS
 from ..save.collect import RankState, SectionState
 from ..tensors.reading import Readers, Run, run_of
@@ -67,7 +67,7 @@ def _is_fatal(piece: _Piece, chunk: memoryview) -> bool:
 
 
 def _has_floats(tensor: torch.Tensor) -> bool:
-    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
+    if not is_plain_strided(tensor):
         return False
     return tensor.device.type in ("cpu", "cuda", "mps", "xpu") and (tensor.is_floating_point() or tensor.is_complex())
 

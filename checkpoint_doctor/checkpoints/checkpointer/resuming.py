@@ -1,24 +1,20 @@
 """Resuming from the newest checkpoint that every rank can use."""
 
 import json
-import re
 from collections.abc import Callable
 
 from ...base.errors import CheckpointError, DamagedError, TooNewError, UnreadableError, UsageError, is_failed_read
 from ...base.text import listing
 from ...base.warn import warn
 from ..formats.layouts.folders import checkpoints_in as checkpoints_by_content
+from ..formats.names import RESUMABLE_NAME, UNFINISHED_NAME, Saved
 from ..formats.reader import read_whole_index
 from ..formats.readers.folder_files import StoredFolder
 from ..live.ranks import RankGroup
 from ..resume.job import Resumed
 from ..storage import entries
 from ..storage.paths import join
-from .folder import RunFolder, Saved
-
-_NAMED_LIKE_ONE = re.compile(r".*\.(pt|pth|ckpt|pth\.tar)|checkpoint[-_]\d+|global_step\d+")
-# What was set aside, or was never finished.
-_NO_RUN = re.compile(r"\..*|tmp-checkpoint.*|.*\.(tmp|part|partial)")
+from .folder import RunFolder
 
 
 def checkpoints_in(folder: RunFolder, collective: bool) -> list[Saved]:
@@ -37,8 +33,8 @@ def _refuse_another_run(path: str) -> None:
     if not entries.is_folder(path):
         return
     folder = StoredFolder(path)
-    for name in sorted({*checkpoints_by_content(folder), *filter(_NAMED_LIKE_ONE.fullmatch, folder.names)}):
-        if _NO_RUN.fullmatch(name) or Saved.named(name):
+    for name in sorted({*checkpoints_by_content(folder), *filter(RESUMABLE_NAME.fullmatch, folder.names)}):
+        if UNFINISHED_NAME.fullmatch(name) or Saved.named(name):
             continue
         try:
             index = read_whole_index(join(path, name))

@@ -26,18 +26,13 @@ from ..storage.remote.driver import Driver
 from ..threads import in_parallel
 from .layouts import deepspeed
 from .layouts.folders import checkpoints_in
+from .names import FINISHED_MARK, RESUMABLE_NAME, UNFINISHED_NAME, Saved
 from .reader import read_index
 from .readers.distributed_folder import METADATA_NAME
 from .readers.folder_files import StoredFolder, natural_order
 from .scalars import Number, RecordedProgress, Scalars, read_progress
 from .verify import verify_data
 
-# A file too damaged to be known by content is still worth a warning when its name says what it was.
-_CHECKPOINT_NAME = re.compile(r".*\.(pt|pth|ckpt|safetensors|pth\.tar)|checkpoint[-_]\d+|global_step\d+")
-_UNFINISHED_NAME = re.compile(r"\..*|tmp-checkpoint.*|.*\.(tmp|part|partial)")
-# The name under which a Checkpointer sets apart state that holds NaN or Inf.
-_NON_FINITE_NAME = re.compile(r"checkpoint-\d{9,}-non-finite\.pt")
-_CHECKPOINTER_NAME = re.compile(r"checkpoint-\d{9,}(-non-finite)?\.pt")
 _NUMBER = re.compile(r"\d+\.\d+|\d+")
 
 
@@ -171,15 +166,19 @@ def _candidate_names(folder: StoredFolder) -> set[str]:
     """Those that are checkpoints by content, and those that are named like one and may be damaged or unreadable."""
     known = checkpoints_in(folder)
     patterns = {_NUMBER.sub("#", name) for name in known}
-    names = [name for name in folder.names if _CHECKPOINT_NAME.fullmatch(name) or _NUMBER.sub("#", name) in patterns]
+    names = [
+        name
+        for name in folder.names
+        if RESUMABLE_NAME.fullmatch(name) or name.endswith(".safetensors") or _NUMBER.sub("#", name) in patterns
+    ]
     return {name for name in names if not _is_unfinished(folder, name)}
 
 
 def _is_unfinished(folder: StoredFolder, name: str) -> bool:
     """A Checkpointer's sharded save is committed by its metadata, and then marked in case a copy loses that."""
-    if _CHECKPOINTER_NAME.fullmatch(name) and (inside := folder.subfolder(name)):
-        return not {METADATA_NAME, "finished"} & set(inside.names)
-    return bool(_UNFINISHED_NAME.fullmatch(name))
+    if Saved.named(name) and (inside := folder.subfolder(name)):
+        return not {METADATA_NAME, FINISHED_MARK} & set(inside.names)
+    return bool(UNFINISHED_NAME.fullmatch(name))
 
 
 def _not_passed_over(item: _Candidate) -> tuple[str, list[str]]:
@@ -210,7 +209,7 @@ def _examine(path: str) -> _Candidate | None:
         return candidate
     if index.damage:
         candidate.fault = f"{path}: {index.damage[0].message}."
-    elif _NON_FINITE_NAME.fullmatch(candidate.name):
+    elif (saved := Saved.named(candidate.name)) and not saved.is_finite:
         candidate.fault = f"{path}: the Checkpointer that saved it found NaN or Inf in it."
     elif index.format == "transformers-trainer" and "trainer_state" not in index.root:
         candidate.fault = f"{path}: it has no trainer_state.json, which the Trainer writes last."

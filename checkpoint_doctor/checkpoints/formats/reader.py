@@ -7,11 +7,10 @@ from ...base.errors import (
     DamagedError,
     InvalidJsonError,
     StorageError,
-    TooNewError,
     TruncatedError,
     UnreadableError,
 )
-from ..index import FORMAT_VERSION, Index, Span
+from ..index import Index, Span, refuse_newer_version
 from ..storage import entries
 from ..storage.file_bytes import read_span, span_of
 from ..storage.open_files import is_open_file, name_of, span_of_open_file
@@ -38,9 +37,7 @@ def read_index(path: PathLike | IO[bytes]) -> Index:
     name = name_of_checkpoint(path)
     try:
         index = _read_one_file(span_of_open_file(path)) if is_open_file(path) else _read(name)
-        version = index.header.get("format_version", FORMAT_VERSION)
-        if type(version) is not int or not 1 <= version <= FORMAT_VERSION:
-            raise TooNewError("its format version is newer than this release reads. Upgrade checkpoint-doctor")
+        refuse_newer_version(index)
         index.sections = find_sections(index)
         return index
     except StorageError:

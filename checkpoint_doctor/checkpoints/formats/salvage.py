@@ -18,7 +18,7 @@ corrupt.
 from collections.abc import Collection
 
 from ..index import CompoundTensor, DenseTensor, Index, Section, Storage
-from ..tree import walk
+from ..tree import children_and_parts, walk
 
 
 def is_whole(index: Index, section: Section, corrupt: Collection[Storage] = ()) -> bool:
@@ -39,7 +39,7 @@ def can_salvage(index: Index, broken: Collection[Section]) -> bool:
 def holds_all(index: Index, node: object, corrupt: Collection[Storage] = ()) -> bool:
     """Whether the checkpoint still has everything under a node of its tree."""
     incomplete = {id(part) for part in index.incomplete}
-    for _, part in walk(node, into_tensors=True):
+    for _, part in walk(node, children_and_parts):
         if id(part) in incomplete or _lacks_a_chunk(part):
             return False
         if isinstance(part, DenseTensor) and part.storage and (part.storage.offset is None or part.storage in corrupt):
@@ -54,7 +54,7 @@ def _lacks_a_chunk(node: object) -> bool:
 
 
 def _is_zero_partition(index: Index, section: Section) -> bool:
-    if section.role == "optimizer":
-        return isinstance(section.state, dict) and bool(section.state.get("partitioned"))
+    if section.is_partitioned:
+        return True
     # Under stage 3, each rank's file of the model has only empty tensors in the weights' places.
     return index.format == "deepspeed" and section.role == "model" and section.key.startswith("zero_pp_rank_")

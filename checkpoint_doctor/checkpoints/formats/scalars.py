@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ...base.errors import DamagedError
-from ..index import CompoundTensor, DenseTensor, Index, Placeholder, SavedTensor, Section
+from ..index import CompoundTensor, DenseTensor, Index, SavedTensor, Section
 from ..storage.file_bytes import expect_small_read, read_scalar
-from ..tree import as_mapping, named_children
+from ..tree import as_mapping, named_children, pickled_array
 from .readers.distributed_folder import unpack
 
 Number = int | float
@@ -78,19 +78,9 @@ def _read(tensor: SavedTensor) -> Number | None:
 
 def plain_value(node: object) -> object:
     """A NumPy scalar, or an array of one element, as a Python number. Anything else as it is."""
-    if not isinstance(node, Placeholder) or not node.name.startswith("numpy."):
-        return node
-    match node.name.rpartition(".")[2], node.args, node.state:
-        case ("scalar", (dtype, raw), _) | ("_reconstruct", _, (_, _, dtype, _, raw)):
-            pass
-        case "_frombuffer", (raw, dtype, *_), _:
-            pass
-        case _:
-            return node
-    match dtype, raw:
-        case Placeholder(args=(str() as code, *_), state=(_, str() as order, *_)), bytes() | bytearray():
-            with contextlib.suppress(KeyError, struct.error):
-                return struct.unpack((">" if order == ">" else "<") + _NUMPY_CODES[code], raw)[0]
+    if (array := pickled_array(node)) and isinstance(array.raw, bytes | bytearray):
+        with contextlib.suppress(KeyError, struct.error):
+            return struct.unpack((">" if array.byte_order == ">" else "<") + _NUMPY_CODES[array.code], array.raw)[0]
     return node
 
 

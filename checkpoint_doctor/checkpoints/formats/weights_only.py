@@ -4,6 +4,8 @@ from ...base.dtypes import ITEM_BYTES
 from ..index import Index
 from .pickles.tensor_calls import STORAGE_DTYPES, TENSOR_CALLS
 
+# Pickle writes a longer one with an opcode that weights_only lacks.
+MOST_INT_BITS = 255 * 8 - 1
 _ACCEPTED = {
     *TENSOR_CALLS,
     *(

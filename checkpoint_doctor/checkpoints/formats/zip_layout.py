@@ -5,12 +5,12 @@ every record's place is known before any data is read.
 """
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar
 
-# mmap=True needs aligned data.
-ALIGNMENT = 64
+from ...base.memory import ALIGNMENT
+
 _FOLDER = "archive/"
 # A size or an offset from here on does not fit its field, and goes into a zip64 one.
 _LIMIT = 0xFFFFFFFF
@@ -41,6 +41,16 @@ class Record(Generic[Data]):
     @property
     def nbytes(self) -> int:
         return len(self.data) if isinstance(self.data, bytes) else self.data.nbytes
+
+
+def torch_records(pickled: bytes, byte_order: str, storages: Iterable[Data]) -> list[Record[Data]]:
+    """What torch.load expects. The pickle must name the storages by their positions."""
+    return [
+        Record("data.pkl", pickled),
+        Record("byteorder", byte_order.encode()),
+        *(Record(f"data/{key}", data) for key, data in enumerate(storages)),
+        Record("version", b"3\n"),
+    ]
 
 
 def zip_parts(records: list[Record[Data]], alignment: int = ALIGNMENT) -> Iterator[bytes | Record[Data]]:

@@ -15,7 +15,7 @@ from torch import nn
 
 from ...base.errors import UsageError
 from ..keys import unwrapped
-from .torch_internals import may_excuse_keys, may_read_values
+from .torch_internals import has_extra_state, may_excuse_keys, may_read_values
 
 _FSDP1 = "torch.distributed.fsdp"
 _ZERO = "torch.distributed.optim.zero_redundancy_optimizer"
@@ -137,9 +137,8 @@ def local_parts(model: nn.Module) -> dict[str, LocalPart] | None:
 
 
 def _has_load_code(module: nn.Module) -> bool:
-    has_extra_state = type(module).get_extra_state is not nn.Module.get_extra_state
     has_own_load = type(module).load_state_dict is not nn.Module.load_state_dict
-    return has_extra_state or has_own_load or may_read_values(module) or may_excuse_keys(module)
+    return has_extra_state(module) or has_own_load or may_read_values(module) or may_excuse_keys(module)
 
 
 def _unsharded(module: nn.Module) -> list[tuple[str, torch.Tensor]]:

@@ -20,6 +20,7 @@ import torch
 from ...base.dtypes import ITEM_BYTES, SUB_BYTE_QUANTIZED, dtype_text
 from ...base.errors import DamagedError, UsageError
 from ..formats.pickles.tensor_calls import sizes
+from ..formats.weights_only import MOST_INT_BITS
 from ..index import CompoundTensor
 from ..tree import walk
 from .generators import bit_generator_for, get_state, with_state
@@ -29,8 +30,6 @@ from .torch_internals import is_dtensor, wraps_tensors
 
 TAG = "__checkpoint_doctor__"
 _PLAIN = (type(None), bool, float, str, torch.Size, torch.dtype, torch.device)
-# Pickle writes a longer one with an opcode that weights_only lacks.
-_PLAIN_INT_BITS = 255 * 8 - 1
 _FACTORIES = {cls.__name__: cls for cls in (dict, list, set, int, float)}
 
 
@@ -233,7 +232,7 @@ def _plain_tensor(tensor: torch.Tensor, name: str) -> torch.Tensor:
 
 
 def _is_plain(value: object) -> bool:
-    return type(value) in _PLAIN or (type(value) is int and value.bit_length() <= _PLAIN_INT_BITS)
+    return type(value) in _PLAIN or (type(value) is int and value.bit_length() <= MOST_INT_BITS)
 
 
 def _is_plain_key(key: object) -> bool:

@@ -6,8 +6,7 @@ import inspect
 import sys
 import types
 from collections.abc import Iterator
-from importlib import import_module
-from typing import Any, cast
+from typing import Any, TypeGuard, cast
 
 import torch
 from torch import nn
@@ -22,7 +21,6 @@ _VALUE_BLIND = (
 # cudaHostRegisterPortable
 _FOR_EVERY_GPU = 1
 _HOOK_TABLES = ("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks")
-_DTENSOR_PACKAGE = "torch.distributed.tensor" if torch.__version__ >= "2.5" else "torch.distributed._tensor"
 
 
 def _home(function: object) -> str:
@@ -43,6 +41,10 @@ def may_read_values(module: nn.Module) -> bool:
         return True
     loaders = [module._load_from_state_dict, *module._load_state_dict_pre_hooks.values()]
     return not all(_home(loader).startswith(_VALUE_BLIND) for loader in loaders)
+
+
+def has_extra_state(module: nn.Module) -> bool:
+    return type(module).get_extra_state is not nn.Module.get_extra_state
 
 
 def may_excuse_keys(module: nn.Module) -> bool:
@@ -103,6 +105,12 @@ def local_part(tensor: torch.Tensor) -> torch.Tensor:
     return getattr(tensor, "_local_tensor", tensor)
 
 
+def is_plain_strided(value: object) -> TypeGuard[torch.Tensor]:
+    """Neither sparse nor of a subclass."""
+    is_plain = type(value) is torch.Tensor or type(value) is nn.Parameter
+    return is_plain and cast(torch.Tensor, value).layout == torch.strided
+
+
 def is_dtensor(value: object) -> bool:
     if type(value) in (torch.Tensor, nn.Parameter):
         return False
@@ -117,12 +125,18 @@ def _dtensor_modules() -> Iterator[Any]:
 
 
 def local_shard(tensor: Any) -> tuple[torch.Tensor, tuple[int, ...]]:
-    """A DTensor's part on this rank, and where in the whole it starts."""
+    """A DTensor's part on this rank, and where in the whole it starts. It dispatches nothing, so any thread may ask."""
     utils = next(
         sys.modules[name] for module in _dtensor_modules() if (name := f"{module.__name__}._utils") in sys.modules
     )
     _, offsets = utils.compute_local_shape_and_global_offset(tensor.shape, tensor.device_mesh, tensor.placements)
-    return tensor.detach().to_local(), tuple(offsets)
+    return local_part(tensor).detach(), tuple(offsets)
+
+
+def own_shard(tensor: Any) -> tuple[torch.Tensor, tuple[int, ...]] | None:
+    """None where this rank has no part of the DTensor."""
+    has_part = tensor.device_mesh.get_coordinate() is not None and local_part(tensor).numel()
+    return local_shard(tensor) if has_part else None
 
 
 def place_in_mesh(tensor: Any) -> tuple[int, ...]:
@@ -177,16 +191,6 @@ def with_local_part(tensor: Any, local: torch.Tensor) -> torch.Tensor:
     """The same DTensor around other memory."""
     other: torch.Tensor = type(tensor)(local, tensor._spec, requires_grad=False)
     return other
-
-
-def own_shard(tensor: Any) -> tuple[torch.Tensor, tuple[int, ...]] | None:
-    """The part, and where in the whole it starts. None where this rank has no part of it."""
-    local = local_part(tensor)
-    if tensor.device_mesh.get_coordinate() is None or not local.numel():
-        return None
-    locate = import_module(f"{_DTENSOR_PACKAGE}._utils").compute_local_shape_and_global_offset
-    _, offsets = locate(tensor.shape, tensor.device_mesh, tensor.placements)
-    return local.detach(), tuple(offsets)
 
 
 def dense_copy_on_host(tensor: torch.Tensor) -> torch.Tensor:

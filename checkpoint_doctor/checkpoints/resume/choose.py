@@ -36,7 +36,7 @@ def choose(job: Job, target: Target, taken: set[KeyPath]) -> tuple[Section, Step
         return candidates[0], _step(job, target, candidates[0])
     how = "as its name in others" if target.from_others else f"as {target.role}_key="
     fitting = [section for section in candidates if _fits(job, target, section)]
-    if not fitting and any(section.state.get("partitioned") for section in job.index.with_role("optimizer")):
+    if not fitting and any(section.is_partitioned for section in job.index.with_role("optimizer")):
         raise MismatchError(
             f"Nothing in it fits {target.name}. DeepSpeed wrote it in flat ZeRO partitions, which only DeepSpeed can "
             "load: resume with the engine's load_checkpoint(), or get the weights with its zero_to_fp32.py."

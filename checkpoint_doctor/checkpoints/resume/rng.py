@@ -10,7 +10,7 @@ import torch
 
 from ...base.errors import MismatchError
 from ...base.text import listing
-from ..formats.sections.roles import section_at
+from ..formats.sections.roles import RNG_NAME, section_at
 from ..formats.sections.state_dicts import rng_kind
 from ..index import SavedTensor, Section, dotted, key_text
 from ..live.ranks import RankGroup
@@ -20,7 +20,6 @@ from .extras import is_used
 from .job import Job
 
 _RANK_SUFFIX = re.compile(r"(?:rng_state|random_states)_(\d+)")
-_RNG_NAME = re.compile(r"rng|random|seed", re.IGNORECASE)
 _OTHER_DEVICE = re.compile(r"(?<![a-z])(mps|xpu|xla|npu|hpu|mlu|musa|mtia)(?![a-z])")
 _PRIVATE_GENERATOR = re.compile(r"loader|sampler|generator|dataset", re.IGNORECASE)
 
@@ -42,7 +41,7 @@ def rng_sections(job: Job, key: str | None, required: bool, taken: list[Section]
 
 
 def _holds_rng(job: Job, section: Section) -> bool:
-    if section.role != "other" or job.index.header or not _RNG_NAME.search(section.key):
+    if section.role != "other" or job.index.header or not RNG_NAME.search(section.key):
         return section.role == "rng"
     # The state of another kind of device, among the known ones, makes them look like any other tensors.
     states = as_mapping(section.state) or {}
@@ -140,7 +139,7 @@ def _other_devices(job: Job, sections: list[Section]) -> set[str]:
         for key in section.path[:-1]:
             parent = named_children(parent).get(key)
         for key, value in named_children(parent).items():
-            if isinstance(value, SavedTensor | list) and _RNG_NAME.search(dotted((*section.path[:-1], key))):
+            if isinstance(value, SavedTensor | list) and RNG_NAME.search(dotted((*section.path[:-1], key))):
                 keys.append(key_text(key))
     return {match[0] for key in keys if (match := _OTHER_DEVICE.search(key))}
 

@@ -15,6 +15,7 @@ from ...base.errors import UnreadableError
 from ...base.results import Change, Dropped
 from ..formats.readers.distributed_folder import FlatOptimizer
 from ..formats.sections.state_dicts import is_module, module_state, optimizer_state
+from ..formats.weights_only import MOST_INT_BITS
 from ..index import (
     CompoundTensor,
     DenseTensor,
@@ -29,15 +30,13 @@ from ..index import (
     key_text,
 )
 from ..storage.file_bytes import Spool
-from ..tree import PLAIN_TYPES, attributes, named_children, tensors
+from ..tree import PLAIN_TYPES, attributes, named_children, pickled_array, tensors
 from .trees import ABSENT, rebuilt
 from .values import Values
 
 # What weights_only calls, and the names that it takes as values.
 _KEPT_CALLS = ("torch.Size", "torch.device", "collections.Counter", "builtins.complex")
 _KEPT_NAMES = {f"torch.{dtype}" for dtype in ITEM_BYTES} | {"torch.per_tensor_affine", "torch.per_channel_affine"}
-# Pickle writes a longer one with an opcode that weights_only lacks.
-_MOST_INT_BITS = 255 * 8 - 1
 _MOST_RANGE_ITEMS = 2**16
 _NUMPY_CODE = re.compile(r"[biufcSU]\d{1,6}|O[48]")
 # The last is how NumPy refuses text that is not Unicode.
@@ -66,7 +65,7 @@ class Plain:
             raise UnreadableError("its objects nest too deep to be copied") from None
 
     def _value(self, path: KeyPath, node: Any) -> Any:
-        if type(node) is int and node.bit_length() > _MOST_INT_BITS:
+        if type(node) is int and node.bit_length() > MOST_INT_BITS:
             self._change(path, "An integer that is too long for weights_only is now hexadecimal text.")
             return hex(node)
         if type(node) in PLAIN_TYPES or isinstance(node, bytearray | Values):
@@ -240,26 +239,15 @@ def _python_value(value: object) -> object:
 
 def _array(node: object) -> Any:
     """A pickled NumPy array or scalar, made from its bytes. None for anything else."""
-    if not isinstance(node, Placeholder) or not node.name.startswith("numpy."):
+    saved = pickled_array(node)
+    if saved is None or not _NUMPY_CODE.fullmatch(saved.code):
         return None
-    shape, order = (), "C"
-    match node.name.rpartition(".")[2], node.args, node.state:
-        case "scalar", (dtype, raw), _:
-            pass
-        case "_reconstruct", _, (_, shape, dtype, is_fortran, raw):
-            order = "F" if is_fortran else "C"
-        case "_frombuffer", (raw, dtype, shape, order), _:
-            pass
-        case _:
-            return None
     with contextlib.suppress(*_MALFORMED, KeyError):
-        code = dtype.args[0]
-        if not _NUMPY_CODE.fullmatch(code):
-            return None
-        if code.startswith("O"):
-            return np.fromiter(named_children(raw).values(), object).reshape(shape)
+        if saved.code.startswith("O"):
+            return np.fromiter(named_children(saved.raw).values(), object).reshape(saved.shape)
         # Python 2 had one type for text and bytes.
-        data = raw.encode("utf-8", "surrogateescape") if isinstance(raw, str) else raw
-        array = np.frombuffer(data, dtype.state[1] + code).reshape(shape, order="F" if order == "F" else "C")
+        data = saved.raw.encode("utf-8", "surrogateescape") if isinstance(saved.raw, str) else saved.raw
+        flat = np.frombuffer(data, saved.byte_order + saved.code)
+        array = flat.reshape(saved.shape, order="F" if saved.is_fortran else "C")
         return None if array.dtype.kind in "fc" and array.dtype.name not in ITEM_BYTES else array
     return None

@@ -30,7 +30,7 @@ def chosen_sections(index: Index, names: list[str]) -> list[Section]:
 
 def refuse_own_states(index: Index) -> None:
     """In one file, such state would give every rank of a resume rank 0's."""
-    if index.format == "dcp" and rank_layout.OTHER_RANKS_KEY in (index.declared_roles or ()):
+    if index.has_own_states:
         keys = [key for key in named_children(index.root[rank_layout.OTHER_RANKS_KEY].get("1")) if key != HEADER_KEY]
         key = listing(keys[:1])
         raise UsageError(

@@ -12,7 +12,7 @@ from ...base.errors import UnreadableError
 from ...base.results import Change
 from ...base.text import format_size
 from ..formats.pickles.tensor_calls import STORAGE_DTYPES
-from ..formats.zip_layout import Record
+from ..formats.zip_layout import Record, torch_records
 from ..index import CompoundTensor, DenseTensor, Global, Placeholder, SavedTensor, Storage, contiguous_stride, dotted
 from ..tree import dense_tensors, view_identity, wasted_bytes
 from .values import Values, tie_of, values_of
@@ -23,18 +23,13 @@ _CONSTANTS = {None: pickle.NONE, True: pickle.NEWTRUE, False: pickle.NEWFALSE}
 _Place = tuple[Values, int | None]
 
 
-def torch_records(root: object, changed: list[Change]) -> list[Record[Values]]:
+def records_of(root: object, changed: list[Change]) -> list[Record[Values]]:
     pickler = _Pickler(_places(root, changed))
     try:
         pickler.add(root)
     except RecursionError:
         raise UnreadableError("its objects nest too deep to be copied") from None
-    return [
-        Record("data.pkl", pickle.PROTO + b"\x02" + pickler.pickled + pickle.STOP),
-        Record("byteorder", b"little"),
-        *(Record(f"data/{key}", values) for values, key in pickler.keys.items()),
-        Record("version", b"3\n"),
-    ]
+    return torch_records(pickle.PROTO + b"\x02" + pickler.pickled + pickle.STOP, "little", pickler.keys)
 
 
 def _places(root: object, changed: list[Change]) -> dict[SavedTensor, _Place]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..formats import limits
 from ..index import Index, KeyPath, Placeholder, SavedTensor, Section, dotted
-from ..tree import as_mapping, named_children
+from ..tree import as_mapping, leaves_by_path, named_children
 
 # A node that is shared at many levels has exponentially many names.
 _MOST_NAMES = 4 * limits.TENSORS
@@ -19,7 +19,7 @@ def leaves(root: object) -> dict[str, Any]:
     """By their dotted names. Keys such as 0 and "0" are spelled alike, so later ones are numbered."""
     found: dict[str, Any] = {}
     uses: Counter[str] = Counter()
-    for path, leaf in leaves_by_path(root):
+    for path, leaf in values_by_path(root):
         name = spelled = dotted(tuple(f"({dotted(key)})" if isinstance(key, tuple) else key for key in path))
         while name in found:
             uses[spelled] += 1
@@ -28,26 +28,15 @@ def leaves(root: object) -> dict[str, Any]:
     return found
 
 
-def leaves_by_path(root: object) -> Iterator[tuple[KeyPath, Any]]:
-    """A list of plain values, such as Adam's betas, is one leaf."""
-    pending: list[tuple[KeyPath, object, tuple[int, ...]]] = [((), root, ())]
-    for _ in range(_MOST_NAMES):
-        if not pending:
-            return
-        path, node, parents = pending.pop()
-        children = named_children(node)
-        if isinstance(node, list | tuple) and not any(map(_holds_more, node)):
-            children = {}
-        if not children:
-            yield path, node
-        elif id(node) not in parents:
-            inside = (*parents, id(node))
-            pending += [((*path, key), value, inside) for key, value in reversed(children.items())]
-    raise limits.past_limit("named values", _MOST_NAMES)
+def values_by_path(root: object) -> Iterator[tuple[KeyPath, Any]]:
+    """A list of plain values, such as Adam's betas, is one value."""
 
+    def goes_into(node: object) -> bool:
+        if not isinstance(node, list | tuple):
+            return True
+        return any(isinstance(item, dict | list | tuple | SavedTensor) for item in node)
 
-def _holds_more(node: object) -> bool:
-    return isinstance(node, dict | list | tuple | SavedTensor)
+    return leaves_by_path(root, goes_into, most=_MOST_NAMES)
 
 
 def rebuilt(like: object, items: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:

@@ -18,8 +18,9 @@ from ...base.dtypes import ITEM_BYTES, word_bytes
 from ...base.errors import TruncatedError, UnreadableError
 from ...base.text import MIB
 from ..formats.readers.distributed_folder import unpack
-from ..index import DenseTensor, Index, SavedTensor, Storage, contiguous_stride
+from ..index import DenseTensor, Index, SavedTensor, Storage, contiguous_stride, overlap
 from ..storage.file_bytes import OpenFile, Spool, is_fetched, opened, read_into, reading_threads, storage_chunks
+from ..threads import THREAD_NAME
 from ..tree import view_identity
 from .casting import cast
 
@@ -78,7 +79,7 @@ class Reader:
 
     def __init__(self, *indexes: Index) -> None:
         self._threads = reading_threads(source for index in indexes for source in index.sources) or _LOCAL_THREADS
-        self._pool = ThreadPoolExecutor(self._threads, "checkpoint-doctor")
+        self._pool = ThreadPoolExecutor(self._threads, THREAD_NAME)
         self._unpacked: dict[DenseTensor, DenseTensor] = {}
         self._spool, self._spool_lock = Spool("a temporary copy"), threading.Lock()
         self._spooled: dict[Storage, Storage] = {}
@@ -191,14 +192,10 @@ def _overlap(
     starts: Shape, shape: Shape, offsets: Shape, chunk: DenseTensor
 ) -> tuple[DenseTensor, Shape, tuple[slice, ...]] | None:
     """The chunk, where a block begins in it, and where that part goes in the block."""
-    first, place = [], []
-    for start, size, offset, chunk_size in zip(starts, shape, offsets, chunk.shape, strict=True):
-        low, high = max(start, offset), min(start + size, offset + chunk_size)
-        if low >= high:
-            return None
-        first.append(low - offset)
-        place.append(slice(low - start, high - start))
-    return chunk, tuple(first), tuple(place)
+    if (bounds := overlap(offsets, chunk, starts, shape)) is None:
+        return None
+    first = tuple(low - offset for (low, _), offset in zip(bounds, offsets, strict=True))
+    return chunk, first, tuple(slice(low - at, high - at) for (low, high), at in zip(bounds, starts, strict=True))
 
 
 def _cover(shape: Shape, places: list[tuple[slice, ...]]) -> bool:

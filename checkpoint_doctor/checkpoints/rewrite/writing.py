@@ -17,10 +17,11 @@ from ..index import Index
 from ..storage import entries
 from ..storage.atomic import replace_file
 from ..storage.paths import PathLike, as_url, location, split
+from ..threads import THREAD_NAME
 from ..tree import storages
 from .plain import Plain
 from .safetensors_file import safetensors_parts
-from .torch_file import torch_records
+from .torch_file import records_of
 from .trees import ABSENT
 from .values import Reader, Values, blocks
 
@@ -67,7 +68,7 @@ def write_tree(index: Index, root: object, path: str, result: Mended, progress: 
         parts = safetensors_parts(root, index.metadata, result)
         tensors = [part for part in parts if isinstance(part, Values)]
     else:
-        records = torch_records(root, result.changed)
+        records = records_of(root, result.changed)
         parts, tensors = zip_parts(records), [item.data for item in records if isinstance(item.data, Values)]
     total = sum(values.nbytes for values in tensors)
 
@@ -107,7 +108,7 @@ class _Output:
     def __init__(self, file: IO[bytes], total: int, progress: Progress | None) -> None:
         self._file, self._total, self._progress = file, total, progress
         self._done = self._synced_at = 0
-        self._pool = ThreadPoolExecutor(1, "checkpoint-doctor")
+        self._pool = ThreadPoolExecutor(1, THREAD_NAME)
         self._sync: Future[None] = self._pool.submit(lambda: None)
 
     def __enter__(self) -> "_Output":

@@ -25,7 +25,7 @@ _EXPERT_KEYS = ("ds_autoep_layers", "autoep_layers")
 
 def partitions(index: Index) -> list[Section]:
     """In the order of the ranks."""
-    return [section for section in index.with_role("optimizer") if section.state.get("partitioned")]
+    return [section for section in index.with_role("optimizer") if section.is_partitioned]
 
 
 def can_merge(index: Index) -> bool:

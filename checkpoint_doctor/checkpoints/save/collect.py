@@ -26,7 +26,7 @@ from ..live.targets import (
 )
 from ..live.torch_internals import is_dtensor
 from ..tensors.origins import saving
-from ..tree import walk
+from ..tree import leaves_by_path, walk
 
 
 @dataclass
@@ -215,9 +215,5 @@ def holds_dtensor(node: object) -> bool:
 
 
 def split(node: object, goes_into: Callable[[object], bool], path: KeyPath = ()) -> Iterator[tuple[KeyPath, object]]:
-    """The parts of a tree, with their paths. A dict or a list stays in one piece unless `goes_into` is true of it."""
-    if isinstance(node, dict | list) and goes_into(node):
-        for key, child in node.items() if isinstance(node, dict) else enumerate(node):
-            yield from split(child, goes_into, (*path, key))
-    else:
-        yield path, node
+    """A folder's paths lead only through dicts and lists."""
+    return leaves_by_path(node, lambda part: isinstance(part, dict | list) and goes_into(part), path)

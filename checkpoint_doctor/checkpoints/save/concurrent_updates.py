@@ -12,7 +12,7 @@ import torch
 from ...base.errors import UsageError
 from ...base.warn import warn
 from ..live.targets import Target, parameters_of
-from ..live.torch_internals import local_part
+from ..live.torch_internals import is_plain_strided, local_part
 from ..tensors.reading import Reader, Run, run_of
 from ..threads import THREAD_NAME
 
@@ -127,7 +127,7 @@ def _handler_codes() -> set[CodeType | None]:
 
 
 def _can_sample(tensor: torch.Tensor) -> bool:
-    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
+    if not is_plain_strided(tensor):
         return False
     # Other processes train weights in shared memory all the time, and whoever set that up knows it.
     if not (tensor.is_cuda or (tensor.is_cpu and not tensor.is_shared())):

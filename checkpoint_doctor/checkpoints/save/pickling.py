@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from ..formats.zip_layout import Record
+from ..formats.zip_layout import Record, torch_records
 from ..tensors.origins import origin_of
 from ..tensors.reading import Run, run_of
 
@@ -39,12 +39,7 @@ def records_of(value: object) -> list[Record[Run]]:
     pickled = io.BytesIO()
     pickler = _Pickler(pickled)
     pickler.dump(value)
-    return [
-        Record("data.pkl", pickled.getvalue()),
-        Record("byteorder", sys.byteorder.encode()),
-        *(Record(f"data/{key}", run) for key, run in enumerate(pickler.runs)),
-        Record("version", b"3\n"),
-    ]
+    return torch_records(pickled.getvalue(), sys.byteorder, pickler.runs)
 
 
 class _Pickler(pickle.Pickler):

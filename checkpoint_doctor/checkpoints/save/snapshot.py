@@ -17,7 +17,7 @@ from ...base.host import host_free_bytes, ranks_on_this_host
 from ...base.memory import ALIGNMENT, rounded_up
 from ...base.text import format_size
 from ..live.ranks import RankGroup
-from ..live.torch_internals import dense_copy_on_host, is_dtensor, local_part, with_local_part
+from ..live.torch_internals import dense_copy_on_host, is_dtensor, is_plain_strided, local_part, with_local_part
 from ..tensors.buffers import LastingBuffer
 from ..tensors.origins import Origin, note_origin, origin_of
 from ..tree import walk
@@ -146,7 +146,7 @@ class Snapshot:
 
 def _is_ordinary(tensor: torch.Tensor) -> bool:
     """Whether the tensor is all in its storage, its dtype and its strides."""
-    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
+    if not is_plain_strided(tensor):
         return False
     return not tensor.is_quantized and (tensor.is_cuda or tensor.device.type in _DEVICES_WITH_STORAGES)
 

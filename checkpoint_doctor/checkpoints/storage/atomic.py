@@ -14,7 +14,6 @@ import contextlib
 import errno
 import io
 import os
-import secrets
 import shutil
 import stat
 import sys
@@ -23,10 +22,8 @@ from collections.abc import Callable
 from typing import IO, Any
 
 from ...base.errors import CheckpointError, StorageError
-from .paths import Url, as_url, is_remote
+from .paths import ABANDONED_AFTER_SECONDS, TEMPORARY_SUFFIX, Url, as_url, is_remote, temporary_name
 
-_SUFFIX = ".ckpt-doctor.tmp"
-_ABANDONED_AFTER_SECONDS = 3600
 _WRITE_BITS = stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH
 # How a filesystem, such as a network share, says that it has no F_FULLFSYNC.
 _NOT_SUPPORTED = (errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOTTY, errno.EINVAL)
@@ -67,7 +64,7 @@ def _replace_remote(url: Url, write: Callable[[IO[bytes]], None], expected_bytes
 def _replace_local(path: str, write: Callable[[IO[bytes]], None]) -> None:
     folder, name = os.path.split(os.path.realpath(path))
     final = os.path.join(folder, name)
-    temporary = os.path.join(folder, f".{name[:48]}.{secrets.token_hex(4)}{_SUFFIX}")
+    temporary = os.path.join(folder, temporary_name(name))
     if _is_read_only(final):
         raise CheckpointError(f"{path} is read-only, so it was left as it is. Make it writable, or give another path.")
     try:
@@ -110,7 +107,7 @@ def _remove_abandoned(folder: str) -> None:
     with contextlib.suppress(OSError):
         for name in os.listdir(folder):
             path = os.path.join(folder, name)
-            if name.endswith(_SUFFIX) and time.time() - os.path.getmtime(path) > _ABANDONED_AFTER_SECONDS:
+            if name.endswith(TEMPORARY_SUFFIX) and time.time() - os.path.getmtime(path) > ABANDONED_AFTER_SECONDS:
                 os.unlink(path)
 
 

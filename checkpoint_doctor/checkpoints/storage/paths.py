@@ -34,6 +34,9 @@ _WHOLE_URL = re.compile(r"\s*((?:\w+::)*[a-z][\w+.-]+)://", re.IGNORECASE)
 _CACHES = re.compile(r"(?:^|(?<=::))(?:simplecache|filecache|blockcache)::")
 _LOCAL_SCHEMES = ("file://", "local://")
 SCRATCH_VARIABLE = "CKPT_DOCTOR_SCRATCH"
+TEMPORARY_SUFFIX = ".ckpt-doctor.tmp"
+# An unfinished write that is younger than this may be another process's, and still going.
+ABANDONED_AFTER_SECONDS = 3600
 
 
 class Url(str):
@@ -177,6 +180,11 @@ def scratch_folder() -> str | None:
     if chosen and not os.path.isdir(chosen):
         raise UsageError(f"{SCRATCH_VARIABLE} is {chosen}, which is not a folder. Create it, or unset the variable.")
     return chosen or None
+
+
+def temporary_name(name: str) -> str:
+    """For a file that is being written, and will then take this name."""
+    return f".{name[:48]}.{os.urandom(4).hex()}{TEMPORARY_SUFFIX}"
 
 
 def temporary_folder() -> "tempfile.TemporaryDirectory[str]":

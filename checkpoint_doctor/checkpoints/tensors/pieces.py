@@ -9,7 +9,7 @@ from zlib_ng.zlib_ng import crc32_combine
 from ...base.dtypes import ITEM_BYTES
 from ...base.errors import DamagedError, MismatchError
 from ..formats.readers.distributed_folder import unpack
-from ..index import CompoundTensor, DenseTensor, SavedTensor, Storage
+from ..index import CompoundTensor, DenseTensor, SavedTensor, Storage, overlap
 from ..live.torch_internals import is_dtensor, local_shard
 
 Chunks = list[tuple[tuple[int, ...], DenseTensor]]
@@ -140,9 +140,11 @@ def copies_into(name: str, saved: SavedTensor, target: torch.Tensor) -> list[Cop
         return [Copy(name, saved, target.detach())]
     local, origin = _local(target)
     copies = []
-    for offsets, chunk, starts, ends in _overlaps(_chunks(name, saved, local, origin), origin, tuple(local.shape)):
+    for offsets, chunk in _chunks(name, saved, local, origin):
+        if (bounds := overlap(offsets, chunk, origin, local.shape)) is None:
+            continue
         part, place = unpack(chunk), local
-        for dim, (start, end) in enumerate(zip(starts, ends, strict=True)):
+        for dim, (start, end) in enumerate(bounds):
             part = narrow(part, dim, start - offsets[dim], end - start)
             place = place.narrow(dim, start - origin[dim], end - start)
         copies.append(Copy(name, part, place))
@@ -163,16 +165,8 @@ def keep_only_needed(saved: SavedTensor, like: torch.Tensor) -> SavedTensor:
     chunks = saved.parts["chunks"]
     if saved.shape == tuple(like.shape):
         local, origin = _local(like)
-        chunks = [(offsets, chunk) for offsets, chunk, _, _ in _overlaps(chunks, origin, tuple(local.shape))]
+        chunks = [
+            (offsets, chunk) for offsets, chunk in chunks if overlap(offsets, chunk, origin, local.shape) is not None
+        ]
     unpacked = [(offsets, unpack(chunk)) for offsets, chunk in chunks]
     return CompoundTensor(saved.dtype, saved.shape, "chunked", {**saved.parts, "chunks": unpacked})
-
-
-def _overlaps(
-    chunks: Chunks, origin: tuple[int, ...], shape: tuple[int, ...]
-) -> Iterator[tuple[tuple[int, ...], DenseTensor, list[int], list[int]]]:
-    for offsets, chunk in chunks:
-        starts = [max(pair) for pair in zip(offsets, origin, strict=True)]
-        ends = [min(a + m, b + n) for a, m, b, n in zip(offsets, chunk.shape, origin, shape, strict=True)]
-        if all(start < end for start, end in zip(starts, ends, strict=True)):
-            yield offsets, chunk, starts, ends

@@ -146,7 +146,7 @@ def _left_out(index: Index, kept: list[Section]) -> Iterator[str]:
 
 
 def _rank_notes(index: Index) -> list[str]:
-    if index.format == "dcp" and OTHER_RANKS_KEY in (index.declared_roles or ()):
+    if index.has_own_states:
         return [f"Each rank saved state of its own. The usual keys have rank 0's, and {OTHER_RANKS_KEY} has the rest."]
     if ranks_with_metadata(index) and (paths := paths_that_differ_by_rank(index.path)):
         return [f"The ranks saved different values of {listing(map(dotted, paths), 3)}. Rank 0's were written."]

@@ -12,7 +12,7 @@ from ...base.text import counted, listing
 from ...checkpoints.formats.readers.distributed_folder import FlatOptimizer
 from ...checkpoints.index import CompoundTensor, DenseTensor, KeyPath, SavedTensor, Section, dotted
 from ...checkpoints.rewrite.casting import CAST_DTYPES
-from ...checkpoints.rewrite.trees import edited, leaves_by_path, rebuilt
+from ...checkpoints.rewrite.trees import edited, rebuilt, values_by_path
 from ...checkpoints.rewrite.values import Values, tie_of, values_of
 from ...checkpoints.tree import as_mapping
 
@@ -37,7 +37,7 @@ class Caster:
         edits: dict[KeyPath, Any] = {}
         counts: Counter[str] = Counter()
         left = []
-        for path, tensor in leaves_by_path(state):
+        for path, tensor in values_by_path(state):
             if not isinstance(tensor, SavedTensor) or not is_floating(tensor.dtype) or tensor.dtype == self._dtype:
                 continue
             name = dotted((*section.path, *path))
@@ -97,7 +97,7 @@ class Renamer:
         if isinstance(section.node, FlatOptimizer):
             split = ((key.partition("."), value) for key, value in section.node.flat.items())
             return {f"{table}.{self.name(name)}": value for (table, _, name), value in split}
-        if as_mapping(section.node) is None or section.state.get("partitioned"):
+        if as_mapping(section.node) is None or section.is_partitioned:
             return section.node
         groups = [
             group | {key: self.names(group[key]) for key in ("params", "param_names") if key in group}

@@ -9,8 +9,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from ....base.errors import DamagedError, TooNewError, TruncatedError
-from ...index import FORMAT_VERSION, HEADER_KEY, CompoundTensor, Damage, DenseTensor, Index, KeyPath, SavedTensor
+from ....base.errors import DamagedError, TruncatedError
+from ...index import (
+    HEADER_KEY,
+    CompoundTensor,
+    Damage,
+    DenseTensor,
+    Index,
+    KeyPath,
+    SavedTensor,
+    refuse_newer_version,
+)
 from ...keys import OTHER_RANKS_KEY, STORED_RANKS_KEY, WORLD_SIZE
 from ...storage.entries import exists, names_in
 from ...storage.file_bytes import opened
@@ -47,7 +56,8 @@ def read_distributed(folder: str, rank: int | None = None) -> Index:
         match index.root.get(HEADER_KEY):
             case (dict() as unsharded,):
                 index.root.update(unsharded)
-                _refuse_newer_version(index)
+                # Before its layout is judged, since one that this release does not know would look damaged.
+                refuse_newer_version(index)
                 _lift_first_rank(index)
             case _:
                 paths = [entry.path for entry in entries.values()]
@@ -126,13 +136,6 @@ def _restore_numbered_state(root: dict[str, Any], paths: list[KeyPath]) -> None:
         if (optimizer := optimizer_state(node)) and isinstance(node.get("state"), dict):
             ids = {str(saved_id): saved_id for group in optimizer["param_groups"] for saved_id in group["params"]}
             node["state"] = {ids.get(key, key): entry for key, entry in node["state"].items()}
-
-
-def _refuse_newer_version(index: Index) -> None:
-    """Before its layout is judged, since one that this release does not know would look damaged."""
-    version = index.header.get("format_version")
-    if isinstance(version, int) and version > FORMAT_VERSION:
-        raise TooNewError("its format version is newer than this release reads. Upgrade checkpoint-doctor")
 
 
 def _lift_first_rank(index: Index) -> None:

@@ -11,11 +11,10 @@ from ...storage.file_bytes import OpenFile, expect_small_read, is_fetched, read_
 from .. import limits
 from ..pickles.builder import Builder
 from ..pickles.pickle_machine import read_pickle, read_pickle_at
-from .zip_directory import LOCAL_MAGIC, Record, data_offset, inferred_offsets, local_record, read_directory
+from .zip_directory import IN_ZIP64, LOCAL_MAGIC, Record, data_offset, inferred_offsets, local_record, read_directory
 
 _DESCRIPTOR_MAGIC = b"PK\x07\x08"
 _LOCAL_HEADER_BYTES = 30
-_IN_ZIP64 = 0xFFFFFFFF
 
 
 class OtherZipError(UnreadableError):
@@ -184,7 +183,7 @@ def _checksum_of(file: OpenFile, record: Record, nbytes: int, data_end: int, end
     if record.deflated or data_end > end:
         return None
     if not record.has_descriptor:
-        return record.crc32 if record.nbytes in (nbytes, _IN_ZIP64) else None
+        return record.crc32 if record.nbytes in (nbytes, IN_ZIP64) else None
     descriptor = read_at(file, data_end, min(8, end - data_end))
     if len(descriptor) < 8 or not descriptor.startswith(_DESCRIPTOR_MAGIC):
         return None

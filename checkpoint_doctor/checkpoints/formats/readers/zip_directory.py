@@ -8,6 +8,7 @@ import struct
 from dataclasses import dataclass
 
 from ....base.errors import DamagedError, UnreadableError
+from ....base.memory import ALIGNMENT
 from ...storage.file_bytes import OpenFile, read_at
 from .. import limits
 
@@ -15,11 +16,10 @@ LOCAL_MAGIC = b"PK\x03\x04"
 _END_MAGIC, _END64_MAGIC, _ENTRY_MAGIC = b"PK\x05\x06", b"PK\x06\x06", b"PK\x01\x02"
 _END, _END64 = struct.Struct("<10xHIIH"), struct.Struct("<32xQQQ")
 _ENTRY, _LOCAL = struct.Struct("<4s4xHH4xIIIHHH8xI"), struct.Struct("<4s2xHH4xIIIHH")
-_LOCATOR_BYTES, _MAX_COMMENT, _IN_ZIP64, _DEFLATE = 20, 65535, 0xFFFFFFFF, 8
+_LOCATOR_BYTES, _MAX_COMMENT, IN_ZIP64, _DEFLATE = 20, 65535, 0xFFFFFFFF, 8
 # The end of a zip with no long comment. For a zip of one tensor, its directory is in there too.
 TAIL_BYTES = 2048
 _HAS_DESCRIPTOR, _DESCRIPTOR_SIZES = 8, (16, 24)
-_TORCH_ALIGNMENT = 64
 
 
 @dataclass(slots=True)
@@ -73,10 +73,10 @@ def _records(directory: bytes, count: int, start: int, end: int) -> list[Record]
             raise UnreadableError("it is a zip that is encrypted or not compressed by deflate. Unpack it first")
         at += _ENTRY.size + name_bytes
         name = directory[at - name_bytes : at].decode("utf-8", "replace")
-        if _IN_ZIP64 in (nbytes, encoded, offset):
+        if IN_ZIP64 in (nbytes, encoded, offset):
             wide = _zip64_values(directory[at : at + extra_bytes])
             nbytes, encoded, offset = (
-                wide.pop(0) if value == _IN_ZIP64 else value for value in (nbytes, encoded, offset)
+                wide.pop(0) if value == IN_ZIP64 else value for value in (nbytes, encoded, offset)
             )
         deflated, has_descriptor = method == _DEFLATE, bool(flags & _HAS_DESCRIPTOR)
         records.append(Record(name, min(start + offset, end), nbytes, encoded, crc32, deflated, has_descriptor))
@@ -114,11 +114,11 @@ def inferred_offsets(file: OpenFile, records: list[Record], start: int) -> dict[
             return {}
         latest = following.header_offset - record.nbytes
         candidates = [latest - size for size in (_DESCRIPTOR_SIZES if record.has_descriptor else (0,))]
-        aligned = [offset for offset in candidates if (offset - start) % _TORCH_ALIGNMENT == 0]
+        aligned = [offset for offset in candidates if (offset - start) % ALIGNMENT == 0]
         if not aligned:
             return {}
         extra_bytes = aligned[0] - record.header_offset - _LOCAL.size - len(record.name.encode())
-        if not 0 <= extra_bytes < 2 * _TORCH_ALIGNMENT:
+        if not 0 <= extra_bytes < 2 * ALIGNMENT:
             return {}
         offsets[record.header_offset] = aligned[0]
         inferred.append(record)

@@ -11,7 +11,7 @@ from .. import limits
 from .state_dicts import is_module, is_scaler, is_scheduler, is_weights, module_state, optimizer_state, rng_kind
 
 EMA_NAME = re.compile(r"(?<![a-zA-Z])(ema|swa|averaged?|shadow)(?![a-z])|EMA|Ema(?![a-z])")
-_RNG_NAME = re.compile(r"rng|random|seed", re.IGNORECASE)
+RNG_NAME = re.compile(r"rng|random|seed", re.IGNORECASE)
 _MODEL_NAME = re.compile(r"model|state_dict|net|weights|module", re.IGNORECASE)
 _SEARCH_DEPTH = 6
 _NO_STATE: dict[str, Any] = {"state": {}, "param_groups": []}
@@ -148,7 +148,7 @@ def _recognise(path: KeyPath, node: object) -> Section | None:
 
 
 def _is_rng(path: KeyPath, node: object) -> bool:
-    named = bool(_RNG_NAME.search(dotted(path)))
+    named = bool(RNG_NAME.search(dotted(path)))
     if kind := rng_kind(node):
         return named or kind != "cuda"
     mapping = as_mapping(node) or {}

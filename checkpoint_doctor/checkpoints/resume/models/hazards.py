@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from ...index import CompoundTensor, SavedTensor
-from ...live.torch_internals import local_part, was_never_written
+from ...live.torch_internals import is_plain_strided, local_part, was_never_written
 from ...tensors.pieces import is_streamable
 from ...tensors.transfer import torch_dtype
 from ..job import Job
@@ -78,9 +78,7 @@ def _holds_garbage(tensor: torch.Tensor) -> bool:
 
 def _first_values(tensor: torch.Tensor) -> torch.Tensor | None:
     tensor = local_part(tensor)
-    if type(tensor) not in (torch.Tensor, nn.Parameter) or tensor.is_meta or tensor.layout != torch.strided:
-        return None
-    if not tensor.is_contiguous() or tensor.numel() == 0:
+    if not is_plain_strided(tensor) or tensor.is_meta or not tensor.is_contiguous() or tensor.numel() == 0:
         return None
     # A contiguous slice reaches the host with no temporary on the device.
     return tensor.detach().view(-1)[:_SAMPLE].cpu()

@@ -21,7 +21,14 @@ from ....base.text import listing
 from ...index import SavedTensor, Section
 from ...keys import is_running_statistic, unwrapped
 from ...live.plain_values import subclass_node
-from ...live.torch_internals import hollow_copy, is_dtensor, is_stock, may_excuse_keys, may_read_values
+from ...live.torch_internals import (
+    hollow_copy,
+    is_dtensor,
+    is_plain_strided,
+    is_stock,
+    may_excuse_keys,
+    may_read_values,
+)
 from ...tensors.pieces import is_streamable
 from ...tensors.transfer import torch_dtype
 from ..job import Job
@@ -232,9 +239,7 @@ def _hollow(saved: Any) -> Any:
 
 
 def _can_stream(saved: Any, target: Any) -> bool:
-    is_plain = (
-        type(target) in (torch.Tensor, nn.Parameter) and target.layout == torch.strided and not target.is_quantized
-    )
+    is_plain = is_plain_strided(target) and not target.is_quantized
     return (is_plain or is_dtensor(target)) and is_streamable(saved) and saved.shape == tuple(target.shape)
 
 

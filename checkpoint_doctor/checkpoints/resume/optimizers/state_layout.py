@@ -9,7 +9,7 @@ import torch
 
 from ....base.dtypes import dtype_text, is_floating
 from ...index import CompoundTensor, DenseTensor, Index, SavedTensor, Section
-from ...live.torch_internals import is_dtensor, wraps_tensors
+from ...live.torch_internals import is_dtensor, is_plain_strided, wraps_tensors
 from ...optimizer_kinds import COUNTER_KEYS, OptimizerKind
 from ...tensors.pieces import is_streamable
 from ...tensors.transfer import torch_dtype
@@ -188,6 +188,4 @@ def offloaded_buffers(optimizer: torch.optim.Optimizer) -> dict[torch.Tensor, di
 
 
 def _is_plain_host_tensor(value: object) -> bool:
-    if not isinstance(value, torch.Tensor) or type(value) not in (torch.Tensor, torch.nn.Parameter):
-        return False
-    return value.is_cpu and value.layout == torch.strided
+    return is_plain_strided(value) and value.is_cpu

@@ -7,7 +7,7 @@ goes around it: torch would cast it, keep the saved strides, and hold two copies
 import contextlib
 import weakref
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -42,7 +42,7 @@ class OptimizerStep:
         self.overridden = not self.hookable or not is_stock(optimizer.load_state_dict, "torch.optim.optimizer")
         self.has_pre_hooks = self.hookable and has_load_pre_hooks(optimizer)
         self.streams = not self.overridden and not self.has_pre_hooks
-        if isinstance(section.state, dict) and section.state.get("partitioned"):
+        if section.is_partitioned:
             raise MismatchError(f"{section.key!r} is one rank's flat ZeRO partition, which only DeepSpeed can load.")
         if self.saved is None and self.streams:
             raise MismatchError(f"{section.key!r} is not an optimizer's state dict, so it cannot restore {name}.")
@@ -123,7 +123,7 @@ class OptimizerStep:
 
         inner = _state_dicts_in(self.section.state)
         settings = tensors_in([saved["param_groups"] for saved in inner])
-        per_parameter = set(self._outside_objects([_entries_of(saved) for saved in inner], set()))
+        per_parameter = tensors_in(self._outside_objects([_entries_of(saved) for saved in inner]))
         made: dict[int, Any] = {}
         self.state_dict = self.loader.begin(
             self.section.key,
@@ -142,16 +142,14 @@ class OptimizerStep:
             with contextlib.suppress(_Rehearsed), self.optimizer.register_load_state_dict_pre_hook(self._rehearse):
                 self.optimizer.load_state_dict(self.job.loader().begin(self.section.key, self.state_dict))
 
-    def _outside_objects(self, node: object, seen: set[int]) -> Iterator[DenseTensor]:
+    def _outside_objects(self, root: object) -> list[SavedTensor]:
         """The tensors that `_install` will find. It does not look into a made object, such as a deque."""
-        if id(node) in seen or isinstance(node, Placeholder):
-            return
-        seen.add(id(node))
-        if isinstance(node, SavedTensor):
-            yield from (tensor for _, tensor in dense_tensors(node))
-        elif not (isinstance(node, dict) and self.loader.is_encoded(node)):
-            for _, child in children(node):
-                yield from self._outside_objects(child, seen)
+
+        def inside(node: object) -> Iterable[tuple[Any, Any]]:
+            is_object = isinstance(node, Placeholder) or (isinstance(node, dict) and self.loader.is_encoded(node))
+            return () if is_object else children(node)
+
+        return [node for _, node in walk(root, inside) if isinstance(node, SavedTensor)]
 
     def _rehearse(self, _: object, state_dict: dict[str, Any]) -> None:
         self._match(state_dict)

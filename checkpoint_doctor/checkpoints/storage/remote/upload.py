@@ -6,7 +6,6 @@ zonal bucket, so they are given a temporary name, which is moved over the real o
 
 import contextlib
 import io
-import secrets
 import sys
 import time
 from collections.abc import Callable
@@ -15,7 +14,7 @@ from typing import IO, TYPE_CHECKING, Any, cast
 from ....base.errors import StorageError, UsageError
 from ....base.memory import rounded_up
 from ....base.text import MIB
-from ..paths import Url
+from ..paths import ABANDONED_AFTER_SECONDS, TEMPORARY_SUFFIX, Url, temporary_name
 from . import entries
 from .driver import Driver
 
@@ -25,9 +24,6 @@ if TYPE_CHECKING:
 PART_BYTES = 32 * MIB
 # S3 takes 10,000. The rest is room for a size that was only estimated.
 _MOST_PARTS = 9000
-_SUFFIX = ".ckpt-doctor.tmp"
-# An upload to the same name that is younger than this may be another process's, and still going.
-_ABANDONED_AFTER_SECONDS = 3600
 # Earlier releases delete a blob as they start to upload its successor.
 _FIRST_SAFE_ADLFS = (2024, 12)
 
@@ -122,7 +118,7 @@ def _abort_abandoned_uploads(driver: Driver) -> None:
 
     def abort() -> None:
         for found in driver.fs.call_s3("list_multipart_uploads", Bucket=bucket, Prefix=key).get("Uploads", []):
-            if found["Key"] == key and time.time() - found["Initiated"].timestamp() > _ABANDONED_AFTER_SECONDS:
+            if found["Key"] == key and time.time() - found["Initiated"].timestamp() > ABANDONED_AFTER_SECONDS:
                 driver.fs.call_s3("abort_multipart_upload", Bucket=bucket, Key=key, UploadId=found["UploadId"])
 
     with contextlib.suppress(StorageError, FileNotFoundError):
@@ -144,7 +140,7 @@ def _upload_blocks(driver: Driver, write: Callable[[IO[bytes]], None], part_byte
 
 def _upload_and_move(driver: Driver, write: Callable[[IO[bytes]], None], part_bytes: int) -> None:
     folder, name = driver.url.folder_and_name()
-    temporary = Driver(folder.joined(f".{name[:48]}.{secrets.token_hex(4)}{_SUFFIX}"))
+    temporary = Driver(folder.joined(temporary_name(name)))
     entries.make_folder(folder)
     file = driver.call(lambda: driver.fs.open(temporary.path, "wb", block_size=part_bytes))
     try:
@@ -168,5 +164,5 @@ def _remove_abandoned_files(folder: Url) -> None:
     with contextlib.suppress(StorageError, FileNotFoundError):
         for name, item in entries.listing(folder).items():
             age_seconds = time.time() - item.written_at_ns / 1e9
-            if name.endswith(_SUFFIX) and item.written_at_ns and age_seconds > _ABANDONED_AFTER_SECONDS:
+            if name.endswith(TEMPORARY_SUFFIX) and item.written_at_ns and age_seconds > ABANDONED_AFTER_SECONDS:
                 entries.remove(folder.joined(name))
