@@ -38,6 +38,11 @@ def torchrun(ranks):
     return ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *rendezvous]
 
 
+def ranks_on(device, count):
+    """The quickest way to start a script's ranks. CUDA does not survive a fork."""
+    return [SCRIPTS / "fork_ranks.py", count] if device == "cpu" and sys.platform == "linux" else torchrun(count)
+
+
 def doctor(*arguments, **options):
     return run(sys.executable, "-m", "checkpoint_doctor", *arguments, **options)
 

@@ -9,7 +9,7 @@ import sys
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from support import SCRIPTS, Position, assert_same, needs_fsdp2, net, run, torchrun
+from support import SCRIPTS, Position, assert_same, needs_fsdp2, net, ranks_on, run
 from torch import nn
 
 from checkpoint_doctor import CheckpointError, inspect_checkpoint, latest_checkpoint, safe_resume
@@ -84,7 +84,7 @@ GPU_CASES = ["comparing_takes_no_gpu_memory", "resuming_fsdp1_gathers_nothing_on
 
 
 def launch(device, folder, cases):
-    done = run(sys.executable, *torchrun(2), SCRIPTS / "rank_cases.py", device, folder, *cases)
+    done = run(sys.executable, *ranks_on(device, 2), SCRIPTS / "rank_cases.py", device, folder, *cases)
     (folder / "stderr.txt").write_text(done.stderr)
     return folder
 

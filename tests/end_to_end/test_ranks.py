@@ -4,14 +4,14 @@ import shutil
 
 import pytest
 import torch
-from support import SCRIPTS, assert_same, needs_fsdp2, python, torchrun
+from support import SCRIPTS, assert_same, needs_fsdp2, python, ranks_on
 from torch import nn
 
 from checkpoint_doctor import inspect_checkpoint, latest_checkpoint, safe_resume
 
 
 def launch(ranks, scenario, device, folder):
-    done = python(*torchrun(ranks), SCRIPTS / "distributed_resume.py", scenario, device, folder)
+    done = python(*ranks_on(device, ranks), SCRIPTS / "distributed_resume.py", scenario, device, folder)
     assert done.stdout.count("done") == ranks
 
 

@@ -12,7 +12,10 @@ from unittest import mock
 
 import pytest
 import torch
+import torch._dynamo  # Or each fork would import these.
 import torch.distributed as dist
+import torch.distributed.checkpoint
+import torch.distributed.fsdp
 from torch import nn
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
