@@ -6,8 +6,7 @@ import torch
 
 from ...recording.events import Event
 from ...recording.memory_events import DevicePeak
-from ..recorder.phases import Phases
-from ..recorder.readings import cuda_reading
+from ..recorder.phases import Phases, cuda_reading
 
 
 class OtherDevices:

@@ -1,5 +1,7 @@
 """Which phase the run is in, each phase's peak, and what that peak was made of."""
 
+from typing import NamedTuple
+
 import torch
 
 from ...base.text import MIB
@@ -9,11 +11,26 @@ from ..objects.checkpoints import LoadedFiles
 from ..objects.storages import known_storages
 from ..objects.training import Training
 from ..torch_internals import AllocatorStats
-from .readings import Reading, cuda_reading
 
 STARTUP, EVALUATION, FORWARD, BACKWARD, OPTIMIZER = "startup", "evaluation", "forward", "backward", "optimizer"
 # A phase that peaks this far above all before it is split by category at once.
 _NEW_PEAK = 1.1
+
+
+class Reading(NamedTuple):
+    """What is allocated now, and the peak since the last reading."""
+
+    allocated: int | None
+    peak_allocated: int | None
+    reserved: int | None = None
+    peak_reserved: int | None = None
+    out_of_memory_count: int = 0
+
+
+def cuda_reading(stats: AllocatorStats, device: torch.device) -> Reading:
+    counters = stats.take(device.index)
+    allocated, reserved = counters["allocated_bytes"]["all"], counters["reserved_bytes"]["all"]
+    return Reading(allocated["current"], allocated["peak"], reserved["current"], reserved["peak"], counters["num_ooms"])
 
 
 class Phases:
