@@ -80,6 +80,13 @@ def test_the_readme_links_to_every_page():
     assert set(DOCS.rglob("*.md")) <= {linked for linked, _ in _links(README)}
 
 
+def test_every_path_that_a_contributor_is_sent_to_exists():
+    bases = [ROOT, ROOT / "checkpoint_doctor"]
+    for page in (ROOT / "CONTRIBUTING.md", DOCS / "internals/architecture.md"):
+        for path in re.findall(r"`([\w.]+/[\w./]*)`", page.read_text()):
+            assert any((base / path).exists() for base in bases), (page, path)
+
+
 def test_every_page_that_the_code_names_exists():
     for folder in ("checkpoint_doctor", "benchmarks", "fixtures", "fuzz"):
         for source in (ROOT / folder).rglob("*.py"):
