@@ -4,19 +4,19 @@ import shutil
 
 import pytest
 import torch
-from support import SCRIPTS, assert_same, needs_fsdp2, python, ranks_on
+from support import SCRIPTS, assert_same, needs_fsdp2, python, ranks_on, torchrun
 from torch import nn
 
 from checkpoint_doctor import inspect_checkpoint, latest_checkpoint, safe_resume
 
 
-def launch(ranks, scenario, device, folder):
-    done = python(*ranks_on(device, ranks), SCRIPTS / "distributed_resume.py", scenario, device, folder)
+def launch(ranks, scenario, device, folder, launcher=None):
+    done = python(*(launcher or ranks_on(device, ranks)), SCRIPTS / "distributed_resume.py", scenario, device, folder)
     assert done.stdout.count("done") == ranks
 
 
-def test_ddp(tmp_path, device):
-    launch(2, "ddp", device, tmp_path)
+def test_ddp_under_torchrun(tmp_path, device):
+    launch(2, "ddp", device, tmp_path, torchrun(2))
 
 
 @needs_fsdp2

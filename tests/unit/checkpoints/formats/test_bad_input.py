@@ -62,6 +62,14 @@ NOT_CHECKPOINTS = {
 @pytest.mark.parametrize("cause", NOT_CHECKPOINTS)
 def test_one_line_names_the_cause(path, cause):
     path.write_bytes(NOT_CHECKPOINTS[cause])
+    with pytest.raises(CheckpointError, match=cause) as raised:
+        inspect_checkpoint(path)
+    assert "\n" not in str(raised.value)
+
+
+def test_the_command_prints_only_that_line(path):
+    cause = "zeros only"
+    path.write_bytes(NOT_CHECKPOINTS[cause])
     done = doctor("inspect", "--json", path)
     assert done.returncode == 2
     assert done.stdout == ""

@@ -206,11 +206,11 @@ def test_in_separate_calls_with_a_move_and_a_wrapper_between(path, device):
     assert train(again, optimizer_again) == expected
 
 
-@pytest.mark.parametrize("compiled", [[], ["--compile"]])
-def test_a_whole_training_loop_in_a_new_process(tmp_path, device, compiled):
-    script = SCRIPTS / "whole_loop.py"
-    python(script, device, tmp_path / "straight.pt", "--save", tmp_path / "last.pt", *compiled)
-    python(script, device, tmp_path / "resumed.pt", "--resume", tmp_path / "last.pt", *compiled)
-    straight, resumed = (torch.load(tmp_path / name, weights_only=True) for name in ("straight.pt", "resumed.pt"))
-    assert len(resumed["losses"]) == 5
-    assert_same(straight, resumed)
+def test_a_whole_training_loop_in_a_new_process(tmp_path, device):
+    runs = "straight", "resumed"
+    for run in runs:
+        python(SCRIPTS / "whole_loop.py", device, tmp_path, run)
+    for mode in ("eager", "compiled"):
+        straight, resumed = (torch.load(tmp_path / mode / f"{run}.pt", weights_only=True) for run in runs)
+        assert len(resumed["losses"]) == 5
+        assert_same(straight, resumed, mode)
