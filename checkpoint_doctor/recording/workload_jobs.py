@@ -107,10 +107,8 @@ class Verified(Event, name="verified"):
 
 
 @dataclass(kw_only=True)
-class Attempt(Event, name="attempt"):
-    """One try of a search. It shows that the search is not hung."""
-
-    fits: bool
+class Heartbeat(Event, name="heartbeat"):
+    """Shows that the job is not hung. Importing, building and loading each get the whole --timeout."""
 
 
 @dataclass(kw_only=True)

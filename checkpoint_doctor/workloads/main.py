@@ -7,7 +7,7 @@ import sys
 
 import msgspec
 
-from ..recording.workload_jobs import RECORDING_VARIABLE, Job
+from ..recording.workload_jobs import RECORDING_VARIABLE, Heartbeat, Job
 from ..recording.writer import Writer
 from .prepare import prepare
 from .searches import find_batch_size, find_memory_limit
@@ -32,6 +32,7 @@ def main(variables: dict[str, object]) -> None:
         os.environ.pop("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", None)
     # Every optimizer imports this on first use. Done here, it is not repeated in each fork.
     importlib.import_module("torch._dynamo")
+    script.writer.write(Heartbeat())
     try:
         ACTIONS[job.action](job, script)
     except Exception as error:

@@ -15,7 +15,7 @@ from ..base.errors import RunError, UsageError
 from ..base.search import confirmed_limit, largest_that_holds
 from ..probe.meters import is_out_of_memory
 from ..recording.reader import read_recording
-from ..recording.workload_jobs import Attempt, Found, Job
+from ..recording.workload_jobs import Found, Job
 from .trial import Script, job_error, measure
 
 MAX_BATCH_SIZE = 2**20
@@ -40,7 +40,6 @@ def _attempt(job: Job, script: Script) -> int | None:
     outcome = json.loads(answer) if answer else f"it died with status {os.waitstatus_to_exitcode(status)}"
     if isinstance(outcome, str):
         raise RunError(f"with batch size {job.batch_size} and memory limit {job.memory_limit}: {outcome}")
-    script.writer.write(Attempt(fits=outcome is not None))
     return None if outcome is None else int(outcome)
 
 

@@ -13,7 +13,7 @@ from ..base.strategies import FRESH, Workload
 from ..base.text import clip, first_sentences
 from ..probe.meters import host_growth, is_out_of_memory, limit_memory
 from ..recording.places import is_users
-from ..recording.workload_jobs import Job, JobError, Resume, Resumed, Verified
+from ..recording.workload_jobs import Heartbeat, Job, JobError, Resume, Resumed, Verified
 from ..recording.writer import Writer
 from .build import build_workload, builder, choose_device, train_step
 from .digests import state_digests
@@ -31,10 +31,12 @@ class Trainer:
     def __init__(self, job: Job, script: Script) -> None:
         self.variables = script.variables
         build = builder(job)
+        script.writer.write(Heartbeat())
         self.device = choose_device(job.device)
         if self.device.type == "cuda" and job.memory_limit:
             limit_memory(self.device, job.memory_limit)
         self.workload = workload = build_workload(build, self.device, job.batch_size)
+        script.writer.write(Heartbeat())
         self.variables.update(
             torch=torch, device=self.device, model=workload.model, optimizer=workload.optimizer, loss=workload.loss
         )

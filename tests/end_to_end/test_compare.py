@@ -15,22 +15,20 @@ from support import MIB, ROOT, codes, doctor, doctor_json, plain_save, python, r
 from checkpoint_doctor import UsageError, compare_resume, inspect_checkpoint
 
 WORKLOAD = """
-import os, sys, time, torch
+import json, os, sys, time, torch
 from checkpoint_doctor import Workload
 
 def build(device, batch_size):
     model = torch.nn.Sequential(*(torch.nn.Linear(n, 3072 - n, bias=False) for n in (1024, 2048))).to(device)
     if os.environ.get("FAULTS"):
-        model.register_load_state_dict_post_hook(lambda *_: exec(next_fault()))
+        model.register_load_state_dict_post_hook(lambda *_: exec(fault()))
     row, shape = torch.ones(1, 1024, device=device), (256 * (batch_size or 1), 1024)
     loss = lambda: (model(row) * torch.ones(shape, device=device)).tanh().sum()
     return Workload(model, torch.optim.AdamW(model.parameters()), loss)
 
-def next_fault():
-    name = min(os.listdir(os.environ["FAULTS"]))
-    fault = open(path := os.path.join(os.environ["FAULTS"], name)).read()
-    os.unlink(path)
-    return fault
+def fault():
+    job = json.loads(sys.orig_argv[-1])
+    return json.loads(os.environ["FAULTS"])[job["resumes"][0]["strategy"]]
 
 def tried(device, batch_size):
     workload = build(device, batch_size)
@@ -109,12 +107,10 @@ FAULTS = {
 }
 
 
-def test_a_child_that_dies_or_hangs_is_a_failed_row(workload, tmp_path):
-    (folder := tmp_path / "faults").mkdir()
-    for number, fault in enumerate(FAULTS):
-        (folder / str(number)).write_text(fault)
-    options = ["--device", "cpu", "--strategy", "saved-kept,saved-del,cpu-kept,cpu-del", "--timeout", "20"]
-    result = doctor_json("compare-resume", "--workload", workload, *options, env={"FAULTS": str(folder)}, status=2)
+def test_a_child_that_dies_or_hangs_is_a_failed_row(workload):
+    faults = dict(zip(["saved-kept", "saved-del", "cpu-kept", "cpu-del"], FAULTS, strict=True))
+    options = ["--workload", workload, "--device", "cpu", "--strategy", ",".join(faults), "--timeout", "20"]
+    result = doctor_json("compare-resume", *options, env={"FAULTS": json.dumps(faults)}, status=2)
     assert [trial["status"] for trial in result["trials"]] == ["ok", *["failed"] * len(FAULTS)]
     for trial, reason in zip(result["trials"][1:], FAULTS.values(), strict=True):
         assert reason in trial["reason"]

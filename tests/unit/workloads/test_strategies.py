@@ -9,7 +9,7 @@ import torch
 from support import plain_save, trained
 
 from checkpoint_doctor.base.strategies import FRESH, STRATEGIES
-from checkpoint_doctor.recording.workload_jobs import Job, Resume
+from checkpoint_doctor.recording.workload_jobs import Job, Resume, Verified
 from checkpoint_doctor.workloads.prepare import prepare
 from checkpoint_doctor.workloads.trial import Script, verify
 
@@ -29,7 +29,7 @@ def verified(path, names, device="cpu"):
         code = strategy.code(has.model, has.optimizer, prepared.keys)
         job.resumes.append(Resume(strategy.name, code, prepared.paths[strategy.file]))
     verify(job, Script({}, "", events))
-    return {event.strategy: event for event in events}
+    return {event.strategy: event for event in events if isinstance(event, Verified)}
 
 
 def test_only_the_strategies_that_say_so_lose_state(path, device):
