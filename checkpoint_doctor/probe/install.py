@@ -10,7 +10,6 @@ from ..recording.plan import ProbePlan
 from .memory.allocator_history import History
 from .memory.files_read import FilesReadObserver
 from .memory.ledger_observer import LedgerObserver
-from .memory.load_host import LoadHostObserver
 from .memory.tracer import Tracer
 from .memory.training_config import TrainingConfigObserver
 from .memory.unused import UnusedGradientsObserver, UnusedStateObserver
@@ -49,7 +48,6 @@ class RecorderMaker:
 
 def _memory_observers(plan: ProbePlan) -> list[ObserverMaker]:
     observers: list[ObserverMaker] = [
-        LoadHostObserver,
         TrainingConfigObserver,
         LedgerObserver,
         UnusedGradientsObserver,

@@ -9,7 +9,7 @@ import torch
 
 from ...base.text import MIB
 from ...recording.events import Event
-from ...recording.memory_events import HostPeak, Workers
+from ...recording.memory_events import HostPeak, LoadHost, Workers
 from ...recording.places import here
 from ..meters import host_growth, host_memory, private_bytes
 from ..objects.edges import length_of
@@ -31,6 +31,8 @@ class HostWatch(Observer):
         self.write = write
         self._peak = self._written = 0
         self._during_load = contextlib.ExitStack()
+        # Anonymous memory as the present load began.
+        self._before_load: int | None = None
         self._is_loading = self._has_begun = False
         self._pids: list[int] = []
         self._workers_since = self._next_reading = 0
@@ -48,11 +50,14 @@ class HostWatch(Observer):
     def load_began(self) -> None:
         self._end_load()
         if before := host_memory():
-            self._is_loading = True
+            self._is_loading, self._before_load = True, before.anonymous
             self._during_load.callback(lambda: self._note(before.anonymous + (growth.peak_anonymous_bytes or 0)))
             growth = self._during_load.enter_context(host_growth())
 
     def load_ended(self, number: int) -> None:
+        if self._before_load is not None and (now := host_memory()):
+            self.write(LoadHost(load=number, anonymous_bytes=now.anonymous - self._before_load))
+        self._before_load = None
         self._end_load()
 
     def state_loaded(self, target: torch.nn.Module | torch.optim.Optimizer, state: object) -> None:
