@@ -46,7 +46,9 @@ def replay(name):
 
 
 def record(name, *scripts):
-    with _project([ROOT / "fixtures", *scripts]) as folder, recording(FOLDER / f"{name}.runs.xz", folder):
+    path = FOLDER / f"{name}.runs.xz"
+    # A replay cannot tell whether a script from elsewhere has changed.
+    with _project([ROOT / "fixtures", *scripts]) as folder, recording(path, folder, keeps_requests=not scripts):
         subprocess.run(case(name)["prepare"], shell=True, check=True)
         _result_of(case(name)["arguments"], folder)
     accept(name)
@@ -75,16 +77,15 @@ def replaying(path, folder):
 
 
 @contextlib.contextmanager
-def recording(path, folder):
+def recording(path, folder, keeps_requests=True):
     """Commands run for real, in `folder`, and their runs are kept in `path`."""
     runs, launch = [], Launcher.run
 
     def run(launcher, command, plan, *args):
         done = launch(launcher, command, plan, *args)
         log = done.log_tail if done.ending.status else ""
-        runs.append(
-            {"recording": Path(done.recording.path).read_text(), "log": log, "request": _request(command, plan)}
-        )
+        request = _request(command, plan) if keeps_requests else None
+        runs.append({"recording": Path(done.recording.path).read_text(), "log": log, "request": request})
         return done
 
     with mock.patch.object(Launcher, "run", run):

@@ -119,7 +119,7 @@ class Launcher:
 def _unexplained_failure(run: Run, has_probe: bool) -> str | None:
     """What a refusal by the guard may have caused."""
     error = run.recording.last(JobError)
-    if run.failure == REACHED_STEPS or run.recording.last(OutOfMemory) or (error and error.out_of_memory):
+    if run.reached_steps or run.recording.last(OutOfMemory) or (error and error.out_of_memory):
         return None
     took_no_step = has_probe and not run.recording.last(Step)
     return run.failure or ("it ended without an optimizer step" if took_no_step else None)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from .. import __version__
 from ..base.errors import UsageError
+from ..base.results import REACHED_STEPS
 from ..base.secrets import hide_in_command, hide_in_log
 from ..base.text import clip
 from ..recording.events import Ending, Event, Header
@@ -31,6 +32,10 @@ class Run:
     # The places where a snapshot was not saved, because another file is there.
     snapshots_refused: list[str] = field(default_factory=list)
     refusals: list[Refusal] = field(default_factory=list)
+
+    @property
+    def reached_steps(self) -> bool:
+        return self.ending.stopped_because == REACHED_STEPS
 
     @property
     def failure(self) -> str | None:

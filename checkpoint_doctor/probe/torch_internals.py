@@ -17,16 +17,6 @@ Counters = dict[str, Any]
 untyped: Any = torch
 
 
-@contextlib.contextmanager
-def cpu_allocations() -> Iterator[list[int]]:
-    """Fills the list, on leaving, with the signed size of each tensor allocation and release on this thread."""
-    changes: list[int] = []
-    with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
-        yield changes
-    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
-    changes += [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
-
-
 def dense_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
     """The plain tensors that hold a tensor's bytes. A compiler's fake tensor has none."""
     tensor = local_part(tensor)

@@ -97,6 +97,8 @@ class CheckpointHolder:
     description: str
     is_variable: bool
     bytes: int
+    # Whose local variable it is.
+    function: str | None = field(default=None, metadata=OPTIONAL)
 
 
 @dataclass(kw_only=True)

@@ -5,7 +5,8 @@ import os
 from dataclasses import asdict, dataclass, field
 
 PLAN_VARIABLE = "CKPT_DOCTOR_PROBE"
-# The steps that are always measured in full. Memory has usually settled by the last of them.
+# The steps that are always measured in full. Only the second runs beside the optimizer's state, and the
+# third shows that memory has settled.
 FIRST_STEPS = 3
 # Each process that trains leaves a file of each name in the plan's `signals` folder, with its pid.
 TRAINING, STOPPED = "training", "stopped"

@@ -22,7 +22,7 @@ from ...launch.guard.trials import Guard
 from ...launch.recorded import Run
 from ...recording.state_events import Stretch, Update
 from .losses import losses_of
-from .runs import ResumeRuns, failure_of, has_loaded, looked_for, reached_steps
+from .runs import ResumeRuns, failure_of, has_loaded, looked_for
 from .value_trials import ValueTrials
 from .verdict import judge
 
@@ -101,7 +101,7 @@ def _look_further(runs: ResumeRuns, pair: _BothRuns, seconds_so_far: float) -> _
     if failure_of(pair.resumed) or any(check.state_diff.lost or check.divergence for check in checks):
         return pair
     a_step = max((step_seconds(check.resumed.process) or math.inf for check in checks), default=math.inf)
-    has_more = reached_steps(pair.fresh) and reached_steps(pair.resumed)
+    has_more = pair.fresh.reached_steps and pair.resumed.reached_steps
     is_cheap = seconds_so_far + 2 * _MORE_STEPS * a_step < _SPARE_SECONDS
     # Rounding grows with every step, and would hide what more steps could show.
     if has_more and is_cheap and not any(check.differences for check in checks):

@@ -7,7 +7,7 @@ import time
 
 from ...analysis.run.verdict import NO_STEP_ADVICE
 from ...base.errors import RunError
-from ...base.results import REACHED_STEPS, Progress
+from ...base.results import Progress
 from ...launch.commands import Launcher
 from ...launch.guard.trials import Guard, remove_changes
 from ...launch.recorded import Run
@@ -125,12 +125,8 @@ class ResumeRuns:
         return None
 
 
-def reached_steps(run: Run) -> bool:
-    return run.ending.stopped_because == REACHED_STEPS
-
-
 def failure_of(run: Run) -> str | None:
-    return None if reached_steps(run) else run.failure
+    return None if run.reached_steps else run.failure
 
 
 def _updates_in(run: Run) -> int:
@@ -153,7 +149,7 @@ def _require_save(run: Run) -> None:
     if not steps:
         raise RunError(f"The fresh command never took an optimizer step. {NO_STEP_ADVICE}")
     raise RunError(
-        f"The fresh command ended after step {steps:,}, and had written no weights to a local file since its first "
+        f"The fresh command ended after step {steps:,}, and had written no weights since its first "
         "step, with torch.save, save_checkpoint, safetensors, torch.distributed.checkpoint or pickle. A save by a "
         "child process, or into a database, is not seen. "
         f"{_SAVE_SOONER}"

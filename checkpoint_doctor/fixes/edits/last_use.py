@@ -37,10 +37,10 @@ def _find_holder(script: Script, seen: CheckpointHolder, running: list[Statement
         raise NoEdit(f"`{seen.name}` is in a container that other code may read")
     if not seen.is_variable:
         return Attribute(name, seen.name, calls)
-    if "()" in seen.description:
+    if seen.function:
         for file, node in running:
             function = file.function_of(node)
-            if isinstance(function, Function) and f" {function.name}()" in seen.description:
+            if isinstance(function, Function) and function.name == seen.function:
                 owner = file.owner_of(name, function)
                 if owner is not file.tree:
                     return Variable(name, file, owner)

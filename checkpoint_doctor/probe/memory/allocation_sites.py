@@ -16,15 +16,10 @@ from collections import Counter
 from collections.abc import Iterable
 
 from ...recording.places import first_users, frames, is_users, label
+from .. import budgets
 from ..objects.edges import is_tensor
 from ..objects.search import Slot
 from .cpu_meter import Allocation
-
-_TRACED_FRAMES = 25
-_NEWEST_OBJECTS = 20_000
-_MOST_TRACES = 2_000
-# Looking a stack's lines up is slow, and the largest allocations settle the matter.
-_MOST_ALLOCATIONS = 50
 
 # A class, or the code of a frame or a function.
 Kind = type | types.CodeType
@@ -33,7 +28,7 @@ Kind = type | types.CodeType
 def allocated_at(allocations: Iterable[Allocation]) -> str | None:
     """The line that made most of these bytes."""
     sizes: Counter[tuple[str, int]] = Counter()
-    for allocation in sorted(allocations, key=lambda allocation: -allocation.nbytes)[:_MOST_ALLOCATIONS]:
+    for allocation in sorted(allocations, key=lambda allocation: -allocation.nbytes)[: budgets.LOOKED_UP_ALLOCATIONS]:
         if place := first_users((frame.filename, frame.line) for frame in allocation.stack):
             sizes[place] += allocation.nbytes
     return label(*sizes.most_common(1)[0][0]) if sizes else None
@@ -62,9 +57,9 @@ def stored_at(holder: Slot) -> str | None:
 
 def newest_objects(with_oldest_generation: bool = True) -> list[object]:
     """Oldest first. The youngest are listed first of all, or the result would hold itself and outlive its use."""
-    young = gc.get_objects(0)[-_NEWEST_OBJECTS:]
-    old = gc.get_objects(2)[-_NEWEST_OBJECTS:] if with_oldest_generation else []
-    return old + gc.get_objects(1)[-_NEWEST_OBJECTS:] + young
+    young = gc.get_objects(0)[-budgets.NEWEST_OBJECTS :]
+    old = gc.get_objects(2)[-budgets.NEWEST_OBJECTS :] if with_oldest_generation else []
+    return old + gc.get_objects(1)[-budgets.NEWEST_OBJECTS :] + young
 
 
 def promotions() -> int:
@@ -82,7 +77,7 @@ def start_tracing() -> bool:
     """False if the script uses tracemalloc itself."""
     if tracemalloc.is_tracing():
         return False
-    tracemalloc.start(_TRACED_FRAMES)
+    tracemalloc.start(budgets.TRACED_FRAMES)
     return True
 
 
@@ -96,8 +91,8 @@ class AllocationSites:
         """Beside tensors and arrays, it looks up the objects of this kind. The count is from before the step."""
         # Listing the oldest generation walks the whole heap, and a step's objects seldom get there.
         newest = newest_objects(with_oldest_generation=promotions() != promotions_before)
-        tensors = [item for item in newest if is_tensor(item)][-_MOST_TRACES:]
-        others = [item for item in newest if kind_of(item) is kind][-_MOST_TRACES:] if kind else []
+        tensors = [item for item in newest if is_tensor(item)][-budgets.TRACES :]
+        others = [item for item in newest if kind_of(item) is kind][-budgets.TRACES :] if kind else []
         self._tensors = {id(tensor): _traceback_of(tensor) for tensor in tensors}
         self._others = list(map(_traceback_of, others))
         self._snapshot = tracemalloc.take_snapshot() if tracemalloc.is_tracing() else None
@@ -118,7 +113,7 @@ class AllocationSites:
             return None
         of_numpy = tracemalloc.DomainFilter(True, sys.modules["numpy"].lib.tracemalloc_domain)
         traces = [trace for trace in self._snapshot.filter_traces([of_numpy]).traces if trace.size in sizes]
-        lines = {_users_line(trace.traceback) for trace in traces[:_MOST_TRACES]}
+        lines = {_users_line(trace.traceback) for trace in traces[: budgets.TRACES]}
         return lines.pop() if len(lines) == 1 else None
 
 

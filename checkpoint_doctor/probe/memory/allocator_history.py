@@ -13,11 +13,10 @@ from ...base.errors import CheckpointError
 from ...base.text import first_sentences
 from ...recording.memory_events import AllocatorTrace
 from ...recording.places import first_users, label
+from .. import budgets
 from ..tensors import storages_of, tensors_in
 from ..torch_internals import allocation_snapshot, when_a_request_fails
 
-_MOST_ENTRIES = 1_500_000
-_MOST_MARKS = 5_000
 _record = torch.cuda.memory._record_memory_history
 
 
@@ -66,7 +65,7 @@ class History:
         self.is_full = False
         self._ends_early = not keep_for_viewer
         self.has_ended = False
-        self._most_entries: int | None = _MOST_ENTRIES
+        self._most_entries: int | None = budgets.HISTORY_ENTRIES
         self._problem: str | None = None
         # Each mark's name, and each GPU's count of events at that moment.
         self._marks: list[tuple[str, list[int]]] = []
@@ -78,7 +77,9 @@ class History:
     def start(self) -> None:
         """Call it as CUDA starts."""
         try:
-            _record(context="alloc" if self._ends_early else "all", stacks="python", max_entries=_MOST_ENTRIES)
+            _record(
+                context="alloc" if self._ends_early else "all", stacks="python", max_entries=budgets.HISTORY_ENTRIES
+            )
             self.is_full = True
         except RuntimeError as error:
             # cudaMallocAsync and pluggable allocators keep no history.
@@ -103,7 +104,7 @@ class History:
 
     def mark(self, name: str) -> None:
         # A load can come before CUDA starts, and be what starts it.
-        if (self.is_full or not torch.cuda.is_initialized()) and len(self._marks) < _MOST_MARKS:
+        if (self.is_full or not torch.cuda.is_initialized()) and len(self._marks) < budgets.HISTORY_MARKS:
             self._marks.append((name, event_counts()))
 
     def note_state(self, weights: Iterable[torch.Tensor], optimizer_state: object) -> None:

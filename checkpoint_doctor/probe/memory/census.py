@@ -10,8 +10,9 @@ import torch
 
 from ...recording.events import Census, Holding
 from ...recording.memory_events import Garbage
+from .. import budgets
 from ..objects.edges import is_tensor, length_of
-from ..objects.graph import MAX_NODES, Graphs
+from ..objects.graph import Graphs
 from ..objects.search import Search, Slot, holder_of, nearest_name
 from ..objects.storages import Held, StorageTable
 from ..objects.training import Training
@@ -25,7 +26,6 @@ from .garbage import find_garbage
 _SHOWN_VARIABLES, _SHOWN_BUFFERS = 24, 8
 # Stands for unreachable objects among the holders that have grown.
 _GARBAGE = "garbage"
-_TRACED_STEPS_IN_A_ROW, _MOST_TRACED_STEPS = 6, 12
 
 
 @dataclass
@@ -118,7 +118,7 @@ def find_holdings(
     for name, slot in last_slots.items():
         holdings[name].is_partial = slots.may_lack_others_like(slot)
     kept = {name: item for name, item in holdings.items() if item.storages or item.array_bytes or item.nodes}
-    return Holdings(kept, nodes < MAX_NODES, slots.is_complete)
+    return Holdings(kept, nodes < budgets.GRAPH_NODES, slots.is_complete)
 
 
 class CensusTaker:
@@ -215,10 +215,10 @@ class CensusTaker:
         if self.tracing:
             self._traced |= self._growing
             self._traced_steps += 1
-            if self._traced_steps % _TRACED_STEPS_IN_A_ROW == 0:
+            if self._traced_steps % budgets.TRACED_STEPS_IN_A_ROW == 0:
                 self._traced |= self._grew
         self.tracing, self._sites = False, None
-        self._wants_tracing = bool(self._grew - self._traced) and self._traced_steps < _MOST_TRACED_STEPS
+        self._wants_tracing = bool(self._grew - self._traced) and self._traced_steps < budgets.TRACED_STEPS
 
     def trace_next_step(self) -> None:
         """Call it last of all at the end of a step, so that the probe's own work is not traced."""

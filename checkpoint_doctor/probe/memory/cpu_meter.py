@@ -17,12 +17,11 @@ import torch
 
 from ...fixes.cure.private_map import is_on_disk
 from ...recording.places import is_ours
+from .. import budgets
 from ..objects.graph import Graphs
 from ..tensors import storages_of
 from ..torch_internals import FreeDispatchKey, around_compiled_calls
 
-# About a second's worth. A phase that runs more, such as one that tokenizes a data set, is measured only in part.
-_MOST_OPERATORS_A_PHASE = 40_000
 Listener = Callable[[object], None]
 
 
@@ -48,7 +47,7 @@ class CpuMeter:
 
     def start(self) -> None:
         """Calling it again renews the allowance of operators."""
-        self.is_on, self._stops_at = True, self.operators + _MOST_OPERATORS_A_PHASE
+        self.is_on, self._stops_at = True, self.operators + budgets.OPERATORS_A_PHASE
         OPERATORS.listen(self._saw)
 
     def stop(self) -> None:

@@ -6,14 +6,13 @@ from ...base.text import MIB
 from ...recording.events import Event
 from ...recording.memory_events import EvaluationBatches
 from ...recording.places import here
+from .. import budgets
 from ..objects.graph import Graphs
 from ..objects.storages import Held, known_storages
 from ..recorder.phases import EVALUATION, Phases
 from ..recorder.settings import first_shape
 from .allocation_sites import allocated_at, stored_at
 from .census import find_holdings
-
-_MOST_SEARCHES = 12
 
 
 class Evaluations:
@@ -50,7 +49,7 @@ class Evaluations:
             self._at_first_batch = allocated
         rise = allocated - self._at_first_batch
         # A later evaluation is searched only once it has outgrown the earlier ones.
-        if rise > max(MIB, self._largest_rise // 2) and self._searches < _MOST_SEARCHES:
+        if rise > max(MIB, self._largest_rise // 2) and self._searches < budgets.EVALUATION_SEARCHES:
             self._largest_rise = max(rise, self._largest_rise)
             self._search(event)
 

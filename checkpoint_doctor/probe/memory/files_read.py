@@ -8,10 +8,10 @@ from typing import Any
 
 from ...recording.memory_events import FilesRead
 from ...recording.places import is_users
+from .. import budgets
 from ..recorder.observer import Observer
 from ..recorder.recorder import Recorder
 
-_MOST_OPENED, _MOST_RECORDED = 50_000, 2_000
 _CODE = (".py", ".pyc", ".so", ".pyd")
 
 
@@ -29,13 +29,13 @@ class FilesReadObserver(Observer):
             # The working folder may be gone.
             with contextlib.suppress(OSError):
                 self._paths.add(os.path.abspath(os.fsdecode(args[0])))
-            self._is_on = len(self._paths) < _MOST_OPENED
+            self._is_on = len(self._paths) < budgets.OPENED_FILES
 
     def stepped(self, steps: int) -> None:
         if steps == 1:
             self._is_on = False
             sizes = {path: _size(path) for path in list(self._paths) if not path.endswith(_CODE) and is_users(path)}
-            largest = sorted(sizes, key=lambda path: -sizes[path])[:_MOST_RECORDED]
+            largest = sorted(sizes, key=lambda path: -sizes[path])[: budgets.RECORDED_FILES]
             self._recorder.write(FilesRead(sizes={path: sizes[path] for path in largest if sizes[path]}))
 
 

@@ -15,13 +15,11 @@ import torch
 from ...base.collector import collector_paused
 from ...recording.memory_events import Garbage
 from ...recording.places import is_users, label
+from .. import budgets
 from ..objects.edges import attributes_of, is_tensor, length_of
 from ..objects.graph import Graphs
 from ..tensors import bytes_on, distinct_storages
 from .allocation_sites import Kind, kind_of, newest_objects
-
-# A longer container is not looked into, which makes what it holds count as reachable.
-_LONG = 500
 
 # For each object's id, the ids of those that it refers to.
 Edges = dict[int, list[int]]
@@ -65,7 +63,7 @@ def _unreachable() -> tuple[dict[int, object], Edges]:
     ours = outside[0]
     edges: Edges = {}
     for key, item in objects.items():
-        referents = gc.get_referents(item) if length_of(item) < _LONG else []
+        referents = gc.get_referents(item) if length_of(item) < budgets.GARBAGE_CONTAINER_LENGTH else []
         edges[key] = [target for target in map(id, referents) if target in objects]
         for target in edges[key]:
             outside[target] -= 1

@@ -11,16 +11,13 @@ from ...base.text import MIB
 from ...recording.events import Event
 from ...recording.memory_events import HostPeak, LoadHost, Workers
 from ...recording.places import here
+from .. import budgets
 from ..meters import host_growth, host_memory, private_bytes
 from ..objects.edges import length_of
 from ..objects.search import contents, nearest_name
 from ..recorder.observer import Observer
 from ..torch_internals import dataset_of, worker_pids
 
-# Between readings of the workers, the steps since they started grow by this factor.
-_SPACING = 1.25
-# Reading a worker's pages takes some milliseconds for each GiB. Past this share of the time, readings thin out.
-_TIME_SHARE, _ALLOWANCE_SECONDS = 0.002, 0.25
 # Workers that have grown this much each are worth a search for the data set.
 _NOTABLE_RISE = 24 * MIB
 _LONG, _MOST_OBJECTS = 1_000, 500
@@ -96,8 +93,10 @@ class HostWatch(Observer):
         if pids != self._pids:
             self._pids, self._workers_since = pids, step
         # Workers that start anew at each epoch must not bring ever more readings.
-        gap = max((step - self._workers_since) * (_SPACING - 1), step / 50, len(pids))
-        if self._spent > _ALLOWANCE_SECONDS + _TIME_SHARE * (time.perf_counter() - self._began):
+        gap = max((step - self._workers_since) * (budgets.WORKER_SPACING - 1), step / 50, len(pids))
+        if self._spent > budgets.WORKER_ALLOWANCE_SECONDS + budgets.WORKER_TIME_SHARE * (
+            time.perf_counter() - self._began
+        ):
             gap = max(gap, step / 2)
         self._next_reading = step + 1 + int(gap)
         if not pids:

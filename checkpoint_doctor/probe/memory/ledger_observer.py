@@ -18,6 +18,8 @@ from ...recording.memory_events import (
     library_line,
 )
 from ...recording.places import Origin
+from ...recording.plan import FIRST_STEPS
+from .. import budgets
 from ..objects.models import gradients_of, parameters_of, state_storages
 from ..objects.storages import Label, StorageTable
 from ..recorder.observer import Observer
@@ -26,21 +28,15 @@ from ..tensors import Storages
 from .ledger_labels import ledger_table
 from .peaks import Block, CpuHistory, CudaHistory, span_of
 
-_FIRST_STEPS = 3
-# A run that is stopped by then has a history to its end.
-_MOST_STEPS = 20
-# Searches of the script's variables, beyond those at the ends of steps.
-_MOST_OTHER_SEARCHES = 8
 # A later ledger is written only when this much more stays between steps.
 _GROWTH = 1.1
-_MOST_ENTRIES = 400
 
 
 class LedgerObserver(Observer):
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         last_step = recorder.plan.steps
-        self._last_step = last_step if last_step and last_step <= _MOST_STEPS else _FIRST_STEPS
+        self._last_step = last_step if last_step and last_step <= budgets.STEPS_WITH_HISTORY else FIRST_STEPS
         # Which device trains is not known until the first forward pass. Empty once the first steps are done.
         self._histories: dict[str, CpuHistory | CudaHistory] = {
             "cpu": CpuHistory(recorder.phases.counter),
@@ -74,7 +70,7 @@ class LedgerObserver(Observer):
 
     def state_loaded(self, target: torch.nn.Module | torch.optim.Optimizer, state: object) -> None:
         # Half are left for the end of start-up and for evaluations.
-        if self._other_searches < _MOST_OTHER_SEARCHES // 2:
+        if self._other_searches < budgets.LEDGER_SEARCHES // 2:
             self._search_if_allowed()
 
     def before_step(self, optimizer: torch.optim.Optimizer) -> None:
@@ -88,7 +84,7 @@ class LedgerObserver(Observer):
             self._follow_growth(steps)
         elif steps >= self._last_step:
             self._close()
-        elif steps < _FIRST_STEPS or steps == self._last_step - 1:
+        elif steps < FIRST_STEPS or steps == self._last_step - 1:
             self._label(self._table())
 
     def ran_out_of_memory(self) -> None:
@@ -117,7 +113,7 @@ class LedgerObserver(Observer):
             self._write(TRAINING)
 
     def _search_if_allowed(self) -> None:
-        if self._histories and self._other_searches < _MOST_OTHER_SEARCHES:
+        if self._histories and self._other_searches < budgets.LEDGER_SEARCHES:
             self._other_searches += 1
             self._label(self._table())
 
@@ -175,12 +171,12 @@ def _entries_of(blocks: Iterable[Block]) -> list[Entry]:
         entries[key].count += 1
     ranked = sorted(entries.values(), key=lambda entry: -entry.bytes)
     rest: dict[object, Entry] = {}
-    for entry in ranked[_MOST_ENTRIES:]:
+    for entry in ranked[budgets.LEDGER_ENTRIES :]:
         empty = Entry(category=entry.category, bytes=0, count=0, lasts=entry.lasts)
         total = rest.setdefault((entry.category, entry.lasts), empty)
         total.bytes += entry.bytes
         total.count += entry.count
-    return [*ranked[:_MOST_ENTRIES], *rest.values()]
+    return [*ranked[: budgets.LEDGER_ENTRIES], *rest.values()]
 
 
 def _ledger_between_steps(

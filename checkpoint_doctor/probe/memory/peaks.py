@@ -11,12 +11,11 @@ import torch
 from ...base.memory import in_cuda_blocks
 from ...recording.memory_events import ACTIVATIONS, EVALUATION, FIRST_STEP, OTHER, STARTUP, TEMPORARIES, TRAINING
 from ...recording.places import Line, Origin, origin_of, running_lines
+from .. import budgets
 from ..objects.storages import Label, StorageTable
 from .allocator_history import Snapshots
 from .cpu_meter import Allocation, StorageCounter
 
-# A long evaluation, or many passes a step, enter phases without end.
-_MOST_MARKS = 20_000
 _ALLOCATED, _FREED = "alloc", "free_requested"
 
 # One entry of the history, as torch gives it.
@@ -142,7 +141,7 @@ class CudaHistory:
 
     def _add(self, number: int, mark: Mark) -> None:
         marks = self._marks.setdefault(number, [])
-        if len(marks) < _MOST_MARKS:
+        if len(marks) < budgets.PHASE_MARKS:
             marks.append(mark)
 
     def peaks(self, device: torch.device) -> dict[str, list[Block]] | None:
@@ -154,7 +153,7 @@ class CudaHistory:
             # cudaMallocAsync and pluggable allocators keep none.
             return None
         records = [record for record in history if record["action"] in (_ALLOCATED, _FREED)]
-        if not records or len(records) != _position(device.index) or len(marks) >= _MOST_MARKS:
+        if not records or len(records) != _position(device.index) or len(marks) >= budgets.PHASE_MARKS:
             return None
         return blocks_at_peaks(records, marks)
 

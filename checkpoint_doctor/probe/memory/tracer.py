@@ -4,23 +4,20 @@ import torch
 
 from ...recording.memory_events import LOAD_BEGAN, LOAD_ENDED, STEPPED
 from ...recording.places import here
+from ...recording.plan import FIRST_STEPS
+from .. import budgets
 from ..objects.models import state_entries
 from ..recorder.observer import Observer
 from ..recorder.phases import EVALUATION
 from ..recorder.recorder import Recorder
 from .allocator_history import History
 
-# Only the second step runs its forward pass beside the optimizer's state, and the third shows that it is steady.
-_FIRST_STEPS = 3
-# A run that is stopped by then is traced whole.
-_MOST_STEPS = 20
-
 
 class Tracer(Observer):
     def __init__(self, recorder: Recorder, history: History) -> None:
         self.recorder, self.history = recorder, history
         last_step = recorder.plan.steps
-        self._last_step = last_step if last_step and last_step <= _MOST_STEPS else _FIRST_STEPS
+        self._last_step = last_step if last_step and last_step <= budgets.STEPS_WITH_HISTORY else FIRST_STEPS
         self._is_written = False
         self._evaluation_location: str | None = None
 

@@ -14,6 +14,8 @@ from ...checkpoints.keys import unwrapped
 from ...recording.events import Setting
 from ...recording.memory_events import ModelMakeup, OptimizerLoad, OptimizerMakeup, TrainingConfig
 from ...recording.places import here
+from ...recording.plan import FIRST_STEPS
+from .. import budgets
 from ..objects.models import (
     has_gradient,
     named_parameters,
@@ -35,8 +37,6 @@ _USUAL_SETTINGS = frozenset({"lr", "initial_lr", "weight_decay", "momentum", "be
 _MAPPED = "disk (a mapped file)"
 
 Groups = list[dict[str, Setting]]
-_FOLLOWED_STEPS = 3
-_MOST_LOADS = 16
 
 
 @functools.cache
@@ -197,7 +197,7 @@ class TrainingConfigObserver(Observer):
             self._running[id(module)] = module
 
     def _optimizer_loading(self, optimizer: torch.optim.Optimizer) -> None:
-        if self._is_done or self._loads >= _MOST_LOADS:
+        if self._is_done or self._loads >= budgets.OPTIMIZER_LOADS:
             return
         self._loads += 1
         self._settings_before = group_settings(optimizer)
@@ -241,7 +241,7 @@ class TrainingConfigObserver(Observer):
         if steps > 1:
             self._ran.update(self._running)
         self._running.clear()
-        self._is_done = steps >= _FOLLOWED_STEPS
+        self._is_done = steps >= FIRST_STEPS
 
     def finish(self) -> None:
         if self._running and not self._recorder.steps and self._recorder.training.optimizers:

@@ -9,6 +9,8 @@ from ...checkpoints.live.torch_internals import local_part
 from ...checkpoints.tensors.digests import digest
 from ...recording.memory_events import UnusedGradients, UnusedState
 from ...recording.places import here, rank_of_process
+from ...recording.plan import FIRST_STEPS
+from .. import budgets
 from ..objects.models import has_gradient, named_parameters, parameters_in, parameters_of, state_items, stepped_by
 from ..objects.search import Search, Slot
 from ..recorder.observer import Observer
@@ -16,8 +18,6 @@ from ..recorder.phases import BACKWARD
 from ..recorder.recorder import Recorder
 from ..tensors import bytes_of, distinct_storages
 
-_FOLLOWED_STEPS = 3
-_MOST_LOADS = 16
 _SAMPLED_TENSORS, _SAMPLED_ELEMENTS = 16, 256
 
 
@@ -34,7 +34,7 @@ def _slot_of(wanted: object) -> Slot | None:
 
 def _is_due(steps: int, last_step: int | None) -> bool:
     """A slow second optimizer or a rare manual update shows only later."""
-    return steps in (_FOLLOWED_STEPS, last_step) or (steps > _FOLLOWED_STEPS and steps.bit_count() == 1)
+    return steps in (FIRST_STEPS, last_step) or (steps > FIRST_STEPS and steps.bit_count() == 1)
 
 
 @dataclass
@@ -51,7 +51,7 @@ class _Suspect:
         """An EMA changes at once, as under a manual update. But only the update clears the gradients."""
         has_changed = _sample(self.alive()) != self.sample
         self.event.step = steps
-        self.event.changes |= has_changed and steps == _FOLLOWED_STEPS
+        self.event.changes |= has_changed and steps == FIRST_STEPS
         is_used = self.was_cleared if self.event.changes else has_changed
         if is_used or stepped & set(map(id, self.alive())):
             self.event.bytes = 0
@@ -76,7 +76,7 @@ class UnusedGradientsObserver(Observer):
             self._lines.clear()
 
     def entered(self, phase: str) -> None:
-        if self._suspects and phase == BACKWARD and self._recorder.steps <= _FOLLOWED_STEPS:
+        if self._suspects and phase == BACKWARD and self._recorder.steps <= FIRST_STEPS:
             for suspect in self._suspects:
                 gradients = [param.grad for param in suspect.alive() if param.grad is not None]
                 suspect.was_cleared |= not any(_sample(gradients))
@@ -125,7 +125,7 @@ class UnusedGradientsObserver(Observer):
             for suspect in self._suspects:
                 suspect.check(steps, stepped)
                 # The next backward pass has yet to show whether that change cleared the gradients.
-                if steps > _FOLLOWED_STEPS or not suspect.event.changes:
+                if steps > FIRST_STEPS or not suspect.event.changes:
                     self._recorder.write(suspect.event)
             self._suspects = [suspect for suspect in self._suspects if suspect.event.bytes]
 
@@ -163,7 +163,11 @@ class UnusedStateObserver(Observer):
 
     def state_loaded(self, target: torch.nn.Module | torch.optim.Optimizer, state: object) -> None:
         self._recorder.training.began_empty.pop(id(target), None)
-        if not isinstance(target, torch.optim.Optimizer) or self._recorder.steps or len(self._loaded) >= _MOST_LOADS:
+        if (
+            not isinstance(target, torch.optim.Optimizer)
+            or self._recorder.steps
+            or len(self._loaded) >= budgets.OPTIMIZER_LOADS
+        ):
             return
         held = _state_of(target)
         entries = [
@@ -179,7 +183,7 @@ class UnusedStateObserver(Observer):
             self._loaded = [loaded for loaded in self._loaded if self._rebuilt(loaded)]
             for loaded in self._loaded:
                 loaded.sample = _sample(loaded.tensors())
-        elif self._loaded and steps in (_FOLLOWED_STEPS, self._recorder.plan.steps):
+        elif self._loaded and steps in (FIRST_STEPS, self._recorder.plan.steps):
             for loaded in self._loaded:
                 self._report(loaded)
             self._loaded.clear()

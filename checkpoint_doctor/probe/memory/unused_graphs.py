@@ -13,15 +13,13 @@ import torch
 from ...recording.events import Event
 from ...recording.memory_events import UnusedGraphs
 from ...recording.places import here
+from .. import budgets
 from ..objects.graph import Graphs
 from ..objects.storages import known_storages
 from ..objects.training import Training
 from ..tensors import size_of, tensors_in
 from ..torch_internals import oldest_node
 from .census import find_holdings
-
-_PASSES_A_STEP = 4
-_MOST_PASSES = 40
 
 
 @dataclass
@@ -57,7 +55,7 @@ class GraphWatch:
         if module.training or id(module) in self._trusted:
             return False
         # Once no more passes are watched, a mistake would never be put right.
-        return id(module) in self._seen_training and (bool(self._passes) or self._watched < _MOST_PASSES)
+        return id(module) in self._seen_training and (bool(self._passes) or self._watched < budgets.WATCHED_PASSES)
 
     def forward(self, module: torch.nn.Module) -> bool:
         """A module is about to run with gradients on. True if `forward_ended` should be given its result."""
@@ -67,7 +65,11 @@ class GraphWatch:
             is_unusual = self._step > 0 and self._in_a_row > self._usual_row
         else:
             is_unusual = id(module) not in self._trusted
-        if not is_unusual or len(self._passes) >= _PASSES_A_STEP or self._watched >= _MOST_PASSES:
+        if (
+            not is_unusual
+            or len(self._passes) >= budgets.WATCHED_PASSES_A_STEP
+            or self._watched >= budgets.WATCHED_PASSES
+        ):
             return False
         self._watched += 1
         current = _Pass(weakref.ref(module), self._step, here().location, not module.training)

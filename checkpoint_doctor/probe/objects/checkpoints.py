@@ -12,15 +12,12 @@ from dataclasses import dataclass, field
 import torch
 
 from ...recording.events import CheckpointHolder, Place
+from .. import budgets
 from ..tensors import Storages, distinct_storages, storages_in, storages_of
-from .edges import MOST_READ_ITEMS, is_tensor, items_of, length_of
-from .search import MOST_ITEMS, Search, Slot, contents, holder_of, leads_to
+from .edges import is_tensor, items_of, length_of
+from .search import Search, Slot, contents, holder_of, leads_to
 
-# A data set may call torch.load for every sample.
-_MOST_FROM_ONE_LINE = 8
-_MOST_TRACKED = 256
 _SHOWN_HOLDERS = 6
-_MOST_OBJECTS = 200_000
 
 
 @dataclass
@@ -61,14 +58,14 @@ class LoadedFile:
 
 def _contents(loaded: object) -> Iterator[object]:
     """Everything in a loaded value, also inside pickled modules and other objects."""
-    return (slot.value for slot in contents(loaded, _MOST_OBJECTS, _items_to_follow))
+    return (slot.value for slot in contents(loaded, budgets.OBJECTS_OF_A_FILE, _items_to_follow))
 
 
 def _items_to_follow(value: object) -> int:
     # A file has only the names of classes and functions. A bound method brings its object with it.
     if issubclass(type(value), (torch.Tensor, type, types.FunctionType)):
         return 0
-    return 1 if length_of(value) > MOST_ITEMS and not leads_to(value, is_tensor) else MOST_READ_ITEMS
+    return 1 if length_of(value) > budgets.FOLLOWED_ITEMS and not leads_to(value, is_tensor) else budgets.READ_ITEMS
 
 
 def _version(tensor: torch.Tensor) -> int:
@@ -80,7 +77,7 @@ def _is_state(node: object) -> bool:
         return issubclass(type(node), torch.nn.Module | torch.optim.Optimizer)
     return any(
         type(key) is str and (key == "param_groups" or (key.endswith(".weight") and is_tensor(value)))
-        for key, value in items_of(node, MOST_READ_ITEMS)
+        for key, value in items_of(node, budgets.READ_ITEMS)
     )
 
 
@@ -97,7 +94,10 @@ class LoadedFiles:
 
     def begin(self, place: Place) -> LoadedFile | None:
         same_line = [file for file in self.all if file.place.location == place.location]
-        if len(self.all) >= _MOST_TRACKED or sum(not file.is_checkpoint for file in same_line) >= _MOST_FROM_ONE_LINE:
+        if (
+            len(self.all) >= budgets.TRACKED_FILES
+            or sum(not file.is_checkpoint for file in same_line) >= budgets.LOADS_FROM_ONE_LINE
+        ):
             return None
         self.all.append(LoadedFile(len(self.all) + 1, place))
         return self.all[-1]
@@ -141,6 +141,7 @@ def holders(file: LoadedFile, kept: Storages) -> list[CheckpointHolder]:
             name=slot.name,
             description=description,
             is_variable=slot.parent is None,
+            function=slot.function or None,
             bytes=sum(kept[key].nbytes() for key in keys),
         )
         for description, (slot, keys) in merged.items()

@@ -14,10 +14,7 @@ import torch
 
 from ...checkpoints.tree import PLAIN_TYPES
 from ...recording.places import is_users
-
-# A dict, a set or a deque cannot be indexed, and is read only this far.
-MOST_READ_ITEMS = 200_000
-_MOST_LAYOUTS = 4096
+from .. import budgets
 
 SCALARS = PLAIN_TYPES | {
     complex,
@@ -112,7 +109,7 @@ def _new_layout(cls: Any) -> _Layout:
     hides_dict = bool(cls.__dictoffset__) and read_dict is None
     is_opaque = (in_c or hides_dict) and not base and not issubclass(cls, torch._C.TensorBase)
     skipped = issubclass(cls, types.ModuleType) or is_skipped(cls.__module__)
-    if len(_layouts) >= _MOST_LAYOUTS:
+    if len(_layouts) >= budgets.CACHED_LAYOUTS:
         _layouts.clear()
     return _layouts.setdefault(id(cls), _Layout(cls, base, read_dict, slots, is_opaque, skipped))
 
@@ -134,7 +131,7 @@ def items_of(container: Any, most: int) -> list[tuple[Any, Any]]:
     if base is None:
         return []
     length = base.__len__(container)
-    end = length if base in (list, tuple) else min(length, MOST_READ_ITEMS)
+    end = length if base in (list, tuple) else min(length, budgets.READ_ITEMS)
     stride = max(1, -(-end // most))
     # Each is copied in one call, since another thread may change the container.
     if base is dict:
@@ -160,7 +157,7 @@ def attributes_of(value: object) -> dict[str, Any]:
     if type(table) in (dict, types.MappingProxyType):
         attributes: dict[str, Any] = table.copy()
     else:
-        attributes = dict(items_of(table, MOST_READ_ITEMS))
+        attributes = dict(items_of(table, budgets.READ_ITEMS))
     for slot in _layout_of(value).slots:
         with contextlib.suppress(AttributeError):
             attributes[slot.__name__] = slot.__get__(value)
@@ -176,7 +173,7 @@ def closure_of(function: types.FunctionType) -> list[tuple[str, types.CellType, 
     return found
 
 
-def edges(value: Any, most_items: int = MOST_READ_ITEMS, with_scalars: bool = False) -> list[Edge]:
+def edges(value: Any, most_items: int = budgets.READ_ITEMS, with_scalars: bool = False) -> list[Edge]:
     """The references that a value holds. Beyond `most_items`, items are sampled.
 
     Without `with_scalars`, those that cannot lead to a tensor are left out.

@@ -5,10 +5,9 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch.autograd.graph import Node
 
+from .. import budgets
 from ..tensors import Storages, storages_of
 from ..torch_internals import saved_tensors
-
-MAX_NODES = 100_000
 
 
 class Graphs:
@@ -17,9 +16,9 @@ class Graphs:
         self.hooks_in_use = False
 
     def nodes(self, tensors: Iterable[object], seen: set[Node]) -> Iterator[Node]:
-        """Those not in `seen`, which they are added to, until that has MAX_NODES."""
+        """Those not in `seen`, which they are added to, until that has budgets.GRAPH_NODES."""
         pending = [tensor.grad_fn for tensor in tensors if isinstance(tensor, torch.Tensor)]
-        while pending and len(seen) < MAX_NODES:
+        while pending and len(seen) < budgets.GRAPH_NODES:
             node = pending.pop()
             # A parameter's accumulator is shared by every step's graph.
             if node is not None and node not in seen and type(node).__name__ != "AccumulateGrad":

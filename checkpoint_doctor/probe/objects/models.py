@@ -8,9 +8,10 @@ from typing import Any
 import torch
 
 from ...checkpoints.formats.sections.roles import EMA_NAME
+from .. import budgets
 from ..tensors import Storages, distinct_storages, tensors_in
 from ..torch_internals import modules_in, parameters_and_buffers
-from .edges import MOST_READ_ITEMS, items_of
+from .edges import items_of
 
 # The names from a module down to one of its parts.
 Path = tuple[str, ...]
@@ -91,7 +92,7 @@ def settings_of(group: dict[str, Any]) -> dict[str, Any]:
 
 def state_items(optimizer: torch.optim.Optimizer) -> list[tuple[object, Any]]:
     """Each parameter with its state. Reading it this way does not place pending state."""
-    return items_of(optimizer.state, MOST_READ_ITEMS)
+    return items_of(optimizer.state, budgets.READ_ITEMS)
 
 
 def state_entries(optimizer: torch.optim.Optimizer) -> list[dict[object, object]]:

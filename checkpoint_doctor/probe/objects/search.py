@@ -19,25 +19,13 @@ import torch
 
 from ...base.collector import collector_paused
 from ...recording.places import frames, is_ours, is_users
+from .. import budgets
 from .edges import ATTRIBUTE, INSIDE, ITEM, SCALARS, edges, is_bare_tensor, is_skipped, is_tensor, items_of, length_of
 
-# Of this thread's CPU time, with what the caller does with each slot.
-_MOST_SECONDS, _MOST_SECONDS_EVERYWHERE = 0.25, 0.4
-# Once the searches of one pause have run this long, each further one gets only the least.
-_MOST_SECONDS_A_PAUSE, _LEAST_SECONDS = 0.5, 0.03
 # A slot among more than this many waits for the second queue, and then for the third.
 _CROWDS = (256, 4096)
-# The rest of a later queue is taken for data after this many references in a row with no tensor.
-_MOST_FRUITLESS, _MOST_COUNTED_CHILDREN = 50_000, 100
-# A container this long is followed only if a few of its items, evenly spaced, lead to a tensor.
-_LONG, _TRIED_ITEMS, _TRIED_OBJECTS = 1_000, 64, 2_000
-# Of a longer container a search follows only this many items, evenly spaced.
-MOST_ITEMS = 8_000
-_MAX_DEPTH = 12
 # Iterators that can pile up what passes through them.
 _HOARDERS = frozenset({itertools.cycle, type(itertools.tee(())[0]), types.GeneratorType})
-# Listing this many takes up to 0.2 s, and cannot be cut short. Torch and a trainer's libraries have under 2 million.
-_MOST_LISTED_BLOCKS = 3_000_000
 # The kinds of slot that a search starts from.
 VARIABLE, _UNNAMED = "variable", "unnamed"
 _TORCH = os.path.join(os.path.dirname(torch.__file__), "")
@@ -63,8 +51,8 @@ class _Pause:
         now = time.thread_time()
         if not self._is_on:
             return now + seconds
-        self._ends_at = self._ends_at or now + _MOST_SECONDS_A_PAUSE
-        return max(now + _LEAST_SECONDS, min(now + seconds, self._ends_at))
+        self._ends_at = self._ends_at or now + budgets.PAUSE_SECONDS
+        return max(now + budgets.LEAST_SEARCH_SECONDS, min(now + seconds, self._ends_at))
 
 
 PAUSE = _Pause()
@@ -150,12 +138,12 @@ def contents(value: object, most_slots: int, items_to_follow: Callable[[object],
 
 def leads_to(container: object, wanted: Callable[[object], bool]) -> bool:
     """Judges a long container by a few of its items. One that leads to nothing is data."""
-    sample = [item for _, item in items_of(container, _TRIED_ITEMS)]
+    sample = [item for _, item in items_of(container, budgets.TRIED_ITEMS)]
 
     def items_to_follow(value: object) -> int:
-        return _TRIED_ITEMS if value is sample else 0 if value is container else 16
+        return budgets.TRIED_ITEMS if value is sample else 0 if value is container else 16
 
-    return any(wanted(slot.value) for slot in contents(sample, _TRIED_OBJECTS, items_to_follow) if slot.parent)
+    return any(wanted(slot.value) for slot in contents(sample, budgets.TRIED_OBJECTS, items_to_follow) if slot.parent)
 
 
 def _locals_of(frame: types.FrameType) -> dict[str, object]:
@@ -216,7 +204,7 @@ def roots(everywhere: bool) -> Iterator[Slot]:
 
 def _iterators() -> Iterator[Slot]:
     """A `for` loop keeps its iterator in no variable, so only the collector's list has it."""
-    if sys.getallocatedblocks() > _MOST_LISTED_BLOCKS:
+    if sys.getallocatedblocks() > budgets.LISTED_BLOCKS:
         return
     for item in [item for item in gc.get_objects() if type(item) in _HOARDERS]:
         if type(item) is not types.GeneratorType:
@@ -255,7 +243,7 @@ class Search:
         return self._ran_out_of_time and _queue_for(slot.crowd) >= max(1, self._queue)
 
     def __iter__(self) -> Iterator[Slot]:
-        deadline = PAUSE.deadline(_MOST_SECONDS_EVERYWHERE if self._everywhere else _MOST_SECONDS)
+        deadline = PAUSE.deadline(budgets.WIDE_SEARCH_SECONDS if self._everywhere else budgets.SEARCH_SECONDS)
         # So many new slots would set off a collection, which walks the script's whole heap.
         with collector_paused():
             self._queues[0] += (slot for slot in roots(self._everywhere) if type(slot.value) not in SCALARS)
@@ -291,28 +279,28 @@ class Search:
             self._work += 1
             if self._work > 200:
                 self._work, self._ran_out_of_time = 0, time.thread_time() > deadline
-            if self._ran_out_of_time or self._fruitless >= _MOST_FRUITLESS:
+            if self._ran_out_of_time or self._fruitless >= budgets.FRUITLESS_REFERENCES:
                 self.is_complete = False
                 return
 
     def _follow(self, slot: Slot) -> list[Slot]:
         """Slots in a crowd are put off to a later queue."""
         value, depth = slot.value, slot.depth + 1
-        if depth > _MAX_DEPTH:
+        if depth > budgets.SEARCH_DEPTH:
             return []
-        length, most_items = length_of(value), MOST_ITEMS
-        crowd, stands_for = slot.crowd * min(max(1, length), _LONG), slot.stands_for
+        length, most_items = length_of(value), budgets.FOLLOWED_ITEMS
+        crowd, stands_for = slot.crowd * min(max(1, length), budgets.SAMPLED_LENGTH), slot.stands_for
         self._work += length
-        if length >= _LONG and not leads_to(value, lambda item: is_tensor(item) or self._wanted(item)):
+        if length >= budgets.SAMPLED_LENGTH and not leads_to(value, lambda item: is_tensor(item) or self._wanted(item)):
             self.is_complete, most_items = False, 1
-        elif length > MOST_ITEMS:
+        elif length > budgets.FOLLOWED_ITEMS:
             self.is_complete = False
-            stands_for *= length / max(1, len(items_of(value, MOST_ITEMS)))
+            stands_for *= length / max(1, len(items_of(value, budgets.FOLLOWED_ITEMS)))
         found = edges(value, most_items)
         if not found:
             return []
         if self._queue and not any(is_tensor(item) for _, _, item in found):
-            self._fruitless += min(len(found), _MOST_COUNTED_CHILDREN)
+            self._fruitless += min(len(found), budgets.COUNTED_CHILDREN)
         inside: list[Slot] = []
         for_items = self._queues[later] if (later := _queue_for(crowd)) > self._queue else inside
         for key, kind, item in found:

@@ -6,13 +6,12 @@ from types import ModuleType
 
 from ...recording.events import CallStack, SourceLine
 from ...recording.places import frames, here, is_users
+from .. import budgets
 from .observer import Observer
 from .phases import BACKWARD
 from .recorder import Recorder
 
 _EDITABLE_LOADS = ("torch.load", "safetensors")
-# A data set may call torch.load for every sample.
-_MOST_FILES_FROM_ONE_STACK = 8
 
 
 class CallStacks(Observer):
@@ -35,7 +34,7 @@ class CallStacks(Observer):
         """False if it is left out."""
         lines = _users_lines()
         paths = self._noted.setdefault(tuple(lines), set())
-        if path in paths or len(paths) >= _MOST_FILES_FROM_ONE_STACK:
+        if path in paths or len(paths) >= budgets.LOADS_FROM_ONE_LINE:
             return False
         paths.add(path)
         place, modules = here(), _users_modules()

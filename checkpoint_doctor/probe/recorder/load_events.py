@@ -9,14 +9,13 @@ import torch
 from ...recording.events import Event, Load, Retained, StateLoad
 from ...recording.memory_events import LoadOrigin
 from ...recording.places import here, origin_of, running_lines
+from .. import budgets
 from ..objects.checkpoints import LoadedFile, bytes_by_device, holders
 from ..objects.models import parameters_of
 from ..objects.storages import StorageTable, known_storages
 from ..tensors import tensors_in
 from .observer import Observer
 from .phases import Phases
-
-_MOST_STATE_LOADS = 200
 
 
 class LoadRecorder:
@@ -78,7 +77,7 @@ class LoadRecorder:
     def state_loaded(self, target: torch.nn.Module | torch.optim.Optimizer, state: Any, seconds: float) -> None:
         self.phases.training.add(target)
         self._state_loads += 1
-        if self._state_loads > _MOST_STATE_LOADS:
+        if self._state_loads > budgets.STATE_LOADS:
             return
         if self.phases.counts_storages:
             self.phases.known()

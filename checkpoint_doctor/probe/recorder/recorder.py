@@ -27,6 +27,7 @@ from ...recording.events import (
 from ...recording.places import here, rank_of_process
 from ...recording.plan import TIME_IS_UP, TRAINING, ProbePlan
 from ...recording.writer import Writer
+from .. import budgets
 from ..memory.allocator_history import Snapshots
 from ..memory.cpu_meter import CpuMeter
 from ..memory.devices import OtherDevices
@@ -48,10 +49,6 @@ from .observer import Observer
 from .phases import BACKWARD, EVALUATION, FORWARD, OPTIMIZER, STARTUP, Phases
 from .sampling import Sampling
 from .step_log import StepLog
-
-_STEPS_WITH_LOSSES = 10
-_STEPS_WITH_FINGERPRINTS = 10_000
-_MOST_OUT_OF_MEMORY_EVENTS = 20
 
 
 class _MeterLoads(Observer):
@@ -201,7 +198,7 @@ class Recorder:
         self._awaits_backward = False
         self.graph_watch.backward()
         self._notes.backward_passes = (self._notes.backward_passes or 0) + 1
-        wants_loss = self.clock.steps < _STEPS_WITH_LOSSES or self._fingerprints
+        wants_loss = self.clock.steps < budgets.STEPS_WITH_LOSSES or self._fingerprints
         has_loss = wants_loss and outputs and outputs[0].numel() == 1 and not outputs[0].is_complex()
         return handles, PendingLoss(outputs[0]) if has_loss else None
 
@@ -242,7 +239,7 @@ class Recorder:
         self._awaits_backward = False
         if not self.clock.tick(optimizer):
             return
-        self._fingerprints &= self.clock.steps < _STEPS_WITH_FINGERPRINTS
+        self._fingerprints &= self.clock.steps < budgets.STEPS_WITH_FINGERPRINTS
         notes, self._notes = self._notes, StepNotes()
         if notes.fingerprint:
             notes.fingerprint.weights = settings.checksum(parameters_of(optimizer))
@@ -320,7 +317,7 @@ class Recorder:
         if (
             not is_out_of_memory(error)
             or hasattr(error, "_ckpt_doctor_seen")
-            or self._times_out_of_memory >= _MOST_OUT_OF_MEMORY_EVENTS
+            or self._times_out_of_memory >= budgets.OUT_OF_MEMORY_EVENTS
         ):
             return
         vars(error)["_ckpt_doctor_seen"] = True

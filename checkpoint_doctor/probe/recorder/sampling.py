@@ -10,6 +10,7 @@ from torch.utils.hooks import RemovableHandle
 from ...base.host import host_free_bytes
 from ...base.text import MIB
 from ...recording.events import Event, Split, Splits, Step
+from .. import budgets
 from ..memory.allocation_sites import allocated_at
 from ..memory.census import CensusTaker
 from ..meters import nvidia_smi_bytes, resident_record
@@ -25,7 +26,6 @@ from .schedule import Schedule
 
 # Garbage is looked for when this much more than before is alive and held by no variable.
 _LEAST_UNHELD_RISE = MIB // 4
-_MOST_GARBAGE_SEARCHES = 12
 _LEAST_UNMEASURED_RISE = 32 * MIB
 
 
@@ -145,7 +145,7 @@ class Sampling:
         """Gives its bytes."""
         rise = unheld - min(self._unheld, default=0 if self._on_cpu else unheld)
         is_due = rise >= max(_LEAST_UNHELD_RISE, 1.2 * self._unheld_at_garbage_search)
-        if (is_due and self._garbage_searches < _MOST_GARBAGE_SEARCHES) or self.census.traces_garbage:
+        if (is_due and self._garbage_searches < budgets.GARBAGE_SEARCHES) or self.census.traces_garbage:
             self._garbage_searches += 1
             self._unheld_at_garbage_search = max(rise, self._unheld_at_garbage_search)
             if garbage := self.census.garbage(step, reachable, self.phases.device):

@@ -5,15 +5,7 @@ import time
 from ...base.text import MIB
 from ...recording.events import Step
 from ...recording.plan import FIRST_STEPS
-
-# Up to this step a run gets censuses even if nothing in it changes.
-_ROUTINE_CENSUSES_UNTIL = 4
-# Between censuses the run grows by at least this factor, so a million steps have a few dozen.
-_SPACING = 1.25
-# Optional censuses may take this share of the run's time, beyond a first allowance.
-_TIME_SHARE, _ALLOWANCE_SECONDS = 0.001, 0.02
-# The same for measuring further steps on the CPU, and about what that adds to each operator.
-_METER_SHARE, _METER_ALLOWANCE_SECONDS, _SECONDS_AN_OPERATOR = 0.03, 0.3, 25e-6
+from .. import budgets
 
 
 class _Level:
@@ -71,7 +63,7 @@ class Schedule:
     @property
     def lists_heap(self) -> bool:
         """That finds the iterators of running loops, and takes longer than the rest of a census."""
-        return self._last_change > _ROUTINE_CENSUSES_UNTIL or self._step == self.last_step
+        return self._last_change > budgets.ROUTINE_CENSUSES_UNTIL or self._step == self.last_step
 
     def wants_census(self, saw_growth: bool) -> bool:
         step = self._step
@@ -79,31 +71,33 @@ class Schedule:
             return step == self.last_step
         has_changed = self._last_change > self._last_census
         # Two are needed to see a graph grow, which can leave every counter as it is.
-        if self.has_doubled and (step <= _ROUTINE_CENSUSES_UNTIL or saw_growth or has_changed):
+        if self.has_doubled and (step <= budgets.ROUTINE_CENSUSES_UNTIL or saw_growth or has_changed):
             return True
         if self._tensors.has_risen or self._host_level.has_risen:
             return True
         # Once something grows, its shape over time is worth more than the time.
         rose = not self._on_cpu and self._allocated > self._allocated_at_census
-        allowed = _ALLOWANCE_SECONDS + _TIME_SHARE * (time.perf_counter() - self._began)
+        allowed = budgets.CENSUS_ALLOWANCE_SECONDS + budgets.CENSUS_TIME_SHARE * (time.perf_counter() - self._began)
         is_affordable = self._spent + self._census_seconds < allowed
-        return step >= _SPACING * self._last_census and (saw_growth or rose or (has_changed and is_affordable))
+        return step >= budgets.CENSUS_SPACING * self._last_census and (
+            saw_growth or rose or (has_changed and is_affordable)
+        )
 
     def splits_next_step(self, saw_growth: bool) -> bool:
         following = self._step + 1
         if following <= FIRST_STEPS or following == self.last_step:
             return True
         if self._on_cpu:
-            follows_growth = saw_growth and following >= _SPACING * self._last_census
+            follows_growth = saw_growth and following >= budgets.CENSUS_SPACING * self._last_census
             return _is_power_of(following, 2) or follows_growth or self._rose_unmeasured
-        if self._allocated > self._allocated_at_split + MIB and following >= _SPACING * self._last_split:
+        if self._allocated > self._allocated_at_split + MIB and following >= budgets.CENSUS_SPACING * self._last_split:
             return True
         return _is_power_of(following, 4) and (saw_growth or self._last_change > self._last_split)
 
     def can_afford_meter(self, operators: int) -> bool:
         """`operators` is how many the CPU's meter has seen since training began."""
-        allowed = _METER_ALLOWANCE_SECONDS + _METER_SHARE * (time.perf_counter() - self._began)
-        return operators * _SECONDS_AN_OPERATOR < allowed
+        allowed = budgets.METER_ALLOWANCE_SECONDS + budgets.METER_TIME_SHARE * (time.perf_counter() - self._began)
+        return operators * budgets.SECONDS_AN_OPERATOR < allowed
 
 
 def _is_power_of(number: int, base: int) -> bool:

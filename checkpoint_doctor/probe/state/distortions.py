@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 
-from .values import MOST_LOOSE_BYTES, is_numpy
+from .. import budgets
+from .values import is_numpy
 
 # A count is multiplied by this. Other numbers move less, since a script may well take the exponential of a loss.
 _FAR = 2**20
@@ -152,7 +153,7 @@ def _distorted_array(array: Any, is_copy: bool, is_item: bool) -> Any:
         kind = "f" if array.is_floating_point() else "b" if array.dtype == torch.bool or array.is_complex() else "i"
     else:
         return array
-    if array.nbytes > MOST_LOOSE_BYTES or kind not in "fiu":
+    if array.nbytes > budgets.LOOSE_BYTES or kind not in "fiu":
         return array
     if kind == "f":
         return _further(array)

@@ -9,6 +9,7 @@ from ...recording import state_events as events
 from ...recording.places import rank_of_process
 from ...recording.plan import ResumePlan
 from ...recording.state_events import EarlierWeights
+from .. import budgets
 from ..objects.models import parameters_of
 from ..recorder.recorder import Recorder
 from . import transplants
@@ -16,8 +17,6 @@ from .saves import PendingSave
 from .shared_folder import SharedFolder
 from .tracker import OpenStretch, StateTracker
 
-# How many other saves it may make while a certain file is awaited.
-_MOST_OTHER_SAVES = 10
 _OVERDUE_SECONDS = 20
 
 
@@ -69,7 +68,7 @@ class FreshTracker(StateTracker):
         save = super()._take_save()
         wanted = self.check.wanted_paths
         if save and wanted and not any(f"{file}/".startswith(f"{path}/") for file in save.files for path in wanted):
-            if self._saves > _MOST_OTHER_SAVES:
+            if self._saves > budgets.OTHER_SAVES:
                 self._stop()
             return None
         return save

@@ -11,9 +11,8 @@ from typing import Any
 from ...recording.events import Place
 from ...recording.places import frames, is_users, label
 from ...recording.state_events import VARIABLE, Holder, Value
+from .. import budgets
 
-# After this much processor time, only calls of load_state_dict are followed.
-_BUDGET_SECONDS = 8.0
 _CALLBACKS = ("on_", "configure_", "setup")
 
 
@@ -47,7 +46,7 @@ class History:
 
     def follow_lines(self) -> None:
         """Of the user's running functions, and of callbacks. A debugger or a coverage tool keeps its place."""
-        if self._spent > _BUDGET_SECONDS or sys.gettrace() not in (None, self._called):
+        if self._spent > budgets.LINE_BY_LINE_SECONDS or sys.gettrace() not in (None, self._called):
             return
         self._tracing = True
         sys.settrace(self._called)
@@ -61,7 +60,7 @@ class History:
             self._tracing = False
             sys.settrace(None)
             followed = [frame for frame in frames() if frame.f_trace is not None]
-            saw_every_line = followed and self._spent <= _BUDGET_SECONDS
+            saw_every_line = followed and self._spent <= budgets.LINE_BY_LINE_SECONDS
             self.stopped_in = label(followed[0].f_code.co_filename, followed[0].f_lineno) if saw_every_line else None
             for frame in followed:
                 frame.f_trace = None
@@ -93,7 +92,7 @@ class History:
     def _after_line(self, filename: str, line: int, before: CodeType | None = None) -> bool:
         """Looks, and gives True. But what runs again and again is looked at ever more rarely."""
         visits = self._visits[filename, line, before] = self._visits.get((filename, line, before), 0) + 1
-        if self._spent > _BUDGET_SECONDS or (visits >= 8 and visits.bit_count() > 1):
+        if self._spent > budgets.LINE_BY_LINE_SECONDS or (visits >= 8 and visits.bit_count() > 1):
             return False
         began = time.process_time()
         self._look(Place(location=label(filename, line), source=linecache.getline(filename, line).strip()[:300]))

@@ -12,16 +12,14 @@ from ...recording.events import Place
 from ...recording.places import here, is_installed, rank_of_process
 from ...recording.plan import ResumePlan
 from ...recording.state_events import FileUse, Inventory
+from .. import budgets
 from ..recorder.recorder import Recorder
 from . import transplants
 from .history import History
 from .shared_folder import SharedFolder
 from .tracker import StateTracker, identity_of
 
-# How many steps it may take before it reads its checkpoint, as a warm-up does.
-_MOST_WARM_UP_STEPS = 30
 _CHECKPOINT_SUFFIXES = (".pt", ".pth", ".ckpt", ".tar", ".safetensors", ".bin", ".pkl", ".metadata")
-_MOST_FILE_USES = 200
 
 
 class ResumedTracker(StateTracker):
@@ -51,7 +49,7 @@ class ResumedTracker(StateTracker):
     def _is_worth_noting(self, path: str, is_saved: bool) -> bool:
         if is_saved:
             return any(f"{path}/".startswith(f"{file}/") for file in self.check.saved_files)
-        return not self.clock.updates and len(self._files_used) <= _MOST_FILE_USES and _may_be_a_checkpoint(path)
+        return not self.clock.updates and len(self._files_used) <= budgets.FILE_USES and _may_be_a_checkpoint(path)
 
     def state_loaded(self, target: torch.nn.Module | torch.optim.Optimizer, state: object) -> None:
         if self._is_resume(target):
@@ -95,7 +93,7 @@ class ResumedTracker(StateTracker):
         # It has not read the save yet, and may never do so.
         if self.stretch and self.stretch.is_over:
             self.stretch.calls[identity_of(optimizer)] += 1
-            if max(self.stretch.calls.values()) > self.check.steps + _MOST_WARM_UP_STEPS:
+            if max(self.stretch.calls.values()) > self.check.steps + budgets.WARM_UP_STEPS:
                 self._stop()
 
     def finish(self) -> None:

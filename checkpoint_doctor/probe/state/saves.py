@@ -17,12 +17,11 @@ import torch
 
 from ...recording.events import Place
 from ...recording.state_events import OPTIMIZER, OWNER_MARK, SCHEDULER, Holder
+from .. import budgets
 from ..guard import accesses
 from ..objects.edges import attributes_of
-from .values import MOST_LOOSE_BYTES, Describer, is_numpy, is_tensor
+from .values import Describer, is_numpy, is_tensor
 
-_MOST_VALUES, _MOST_KEYS, _MAX_DEPTH = 200_000, 8, 12
-_MOST_JSON_BYTES = 2**20
 _CLOCK_SECONDS = 0.01
 # The key by which a state dict is known.
 _OWNERS = {"param_groups": OPTIMIZER, "last_epoch": SCHEDULER}
@@ -68,7 +67,7 @@ class PendingSave:
         pending: list[tuple[str, Any, int]] = [("", saved, 0)]
         seen: set[int] = set()
         entries: set[tuple[str, str]] = set()
-        while pending and len(self.contents) < _MOST_VALUES:
+        while pending and len(self.contents) < budgets.SAVED_VALUES:
             key, value, depth = pending.pop()
             if isinstance(value, torch.storage.TypedStorage):
                 # Plain pickle hands torch each tensor's storage.
@@ -77,14 +76,14 @@ class PendingSave:
                 keys = self.contents.setdefault(described.digest, [])
                 is_repeat = described.shape is not None and (described.digest, key) in entries
                 entries.add((described.digest, key))
-                if (is_repeat or key not in keys) and (described.shape is None or len(keys) < _MOST_KEYS):
+                if (is_repeat or key not in keys) and (described.shape is None or len(keys) < budgets.KEYS_OF_A_VALUE):
                     keys.append(key)
                 if described.shape is not None:
                     self.shapes.add(tuple(value.shape))
                     self.nbytes += value.nbytes if not is_tensor(value) else value.numel() * value.element_size()
                 if is_tensor(value) and value.is_floating_point() and value.element_size() < 4:
                     self.narrow[described.digest] = described.dtype or ""
-            elif id(value) not in seen and depth < _MAX_DEPTH and not isinstance(value, type):
+            elif id(value) not in seen and depth < budgets.SAVE_DEPTH and not isinstance(value, type):
                 seen.add(id(value))
                 children = _children(value)
                 owner = next((_OWNERS[name] for name, _ in children if name in _OWNERS), key.rpartition(OWNER_MARK)[0])
@@ -105,8 +104,8 @@ class PendingSave:
             with contextlib.suppress(OSError, ValueError, EOFError, zipfile.BadZipFile):
                 if path.endswith(".json"):
                     with open(path) as file:
-                        self.add(json.loads(file.read(_MOST_JSON_BYTES)), describer)
-                elif path.endswith((".npy", ".npz")) and os.path.getsize(path) <= MOST_LOOSE_BYTES:
+                        self.add(json.loads(file.read(budgets.JSON_BYTES)), describer)
+                elif path.endswith((".npy", ".npz")) and os.path.getsize(path) <= budgets.LOOSE_BYTES:
                     with open(path, "rb") as binary:
                         loaded = importlib.import_module("numpy").load(binary, allow_pickle=False)
                         self.add(loaded if is_numpy(loaded) else dict(loaded), describer)

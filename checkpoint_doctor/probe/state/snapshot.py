@@ -14,6 +14,7 @@ from ...base.text import counted
 from ...recording import state_events as events
 from ...recording.places import frames, is_users
 from ...recording.state_events import Holder, Value
+from .. import budgets
 from ..objects.edges import (
     ATTRIBUTE,
     attributes_of,
@@ -31,9 +32,6 @@ from ..torch_internals import modules_in
 from .roles import attributes_read_by, generator_state, global_generators, role_of
 from .values import Describer, is_tensor, numbering_of
 
-_MOST_OBJECTS, _MOST_LOOSE_VALUES, _MOST_ALIASES, _MAX_DEPTH = 30_000, 50_000, 6, 8
-# A longer container is data, unless it holds tensors alone, as the shadow of a large model does.
-_LONG, _LONG_OF_TENSORS = 200, 5_000
 _MODULE_TABLES = frozenset(vars(torch.nn.Module())) - {"training"}
 _KINDS = {events.SCHEDULER: "scheduler", events.DATA: "data"}
 # What a loader's iterator holds is its workers' business, and differs by timing.
@@ -117,11 +115,11 @@ class StateSnapshot:
 
     def _meet(self, value: object, name: str, depth: int) -> None:
         if known := self._found.get(id(value)):
-            if len(known.holder.aliases) < _MOST_ALIASES and name != known.holder.name:
+            if len(known.holder.aliases) < budgets.ALIASES and name != known.holder.name:
                 known.holder.aliases.append(name)
-        elif len(self._found) >= _MOST_OBJECTS:
+        elif len(self._found) >= budgets.STATE_OBJECTS:
             self.complete = False
-        elif depth <= _MAX_DEPTH and _is_object(value):
+        elif depth <= budgets.STATE_DEPTH and _is_object(value):
             found = _Found(value, self._new_holder(name, role_of(value), type(value)), depth)
             found.holder.is_users = found.holder.role in (events.MODULE, events.OPTIMIZER) or is_users_class(
                 type(value)
@@ -159,11 +157,11 @@ class StateSnapshot:
         if _is_object(value):
             self._meet(value, holder.name + path, depth + 1)
             return
-        if len(self._loose) >= _MOST_LOOSE_VALUES:
+        if len(self._loose) >= budgets.LOOSE_VALUES:
             self.complete = False
             return
         self._loose.append((holder, path, reference))
-        if container_base(value) and id(value) not in inside and len(inside) < _MAX_DEPTH:
+        if container_base(value) and id(value) not in inside and len(inside) < budgets.STATE_DEPTH:
             for position, (key, item) in enumerate(_items_worth_taking(value)):
                 label = repr(key)[:80] if type(key) in (str, int, bool, float) else f"<key {position}>"
                 self._take(holder, f"{path}[{label}]", Reference(item, value, key), depth, inside | {id(value)})
@@ -320,10 +318,10 @@ def _may_hold_state(cls: type) -> bool:
 
 def _items_worth_taking(container: object) -> list[tuple[Any, Any]]:
     base = container_base(container)
-    if base in (set, frozenset) or length_of(container) > _LONG_OF_TENSORS:
+    if base in (set, frozenset) or length_of(container) > budgets.TENSOR_CONTAINER_LENGTH:
         return []
-    items = items_of(container, _LONG_OF_TENSORS)
-    if len(items) > _LONG and not all(is_tensor(item) and item.dim() for _, item in items[:2]):
+    items = items_of(container, budgets.TENSOR_CONTAINER_LENGTH)
+    if len(items) > budgets.STATE_CONTAINER_LENGTH and not all(is_tensor(item) and item.dim() for _, item in items[:2]):
         return []
     # A list of numbers is described whole.
     if base is not dict and all(type(item) in (bool, int, float, str) for _, item in items):

@@ -13,13 +13,13 @@ import torch
 
 from ...recording.places import frames, is_users
 from ...recording.state_events import FAR_VALUE, GENERATOR
+from .. import budgets
 from ..objects.search import Slot
 from .distortions import distorted, distorted_count
 from .roles import role_of, set_whole_state, whole_state
 from .snapshot import Reference, StateSnapshot
 from .values import is_tensor
 
-_MOST_BYTES = 256 * 2**20
 # By holder and path.
 Copies = dict[tuple[str, str], object]
 
@@ -32,7 +32,7 @@ class _Copier:
     """Copies numbers, arrays, tensors and plain containers of them, up to a total size."""
 
     def __init__(self) -> None:
-        self.left_bytes = _MOST_BYTES
+        self.left_bytes = budgets.TRANSPLANT_BYTES
 
     def copy(self, value: Any) -> object:
         cls = type(value)

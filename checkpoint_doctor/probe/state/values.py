@@ -15,6 +15,7 @@ from ...base.text import clip, counted
 from ...checkpoints.live.torch_internals import local_part
 from ...checkpoints.tensors.digests import combined, digest
 from ...recording.state_events import Value
+from .. import budgets
 from ..objects.edges import SEQUENCES, container_base, length_of
 from ..tensors import storages_of
 
@@ -23,10 +24,6 @@ _PLAIN = frozenset({*_NUMBERS, str, type(None), torch.dtype})
 _SAMPLE_SIZE = 12
 _NUMBERED_NAMES = 50
 _LONGEST_TEXT = 200
-# Of a longer list, which is probably a data set, only this many items are read.
-_MOST_ITEMS = 10_000
-# The same for an array, or a tensor that is no module's or optimizer's.
-MOST_LOOSE_BYTES, _FIRST_ELEMENTS = 2**30, 2**22
 # A script may have read the clock a while before it imported torch.
 _STARTED = time.monotonic() - 60
 
@@ -102,7 +99,7 @@ class Describer:
         return None
 
     def _flat_sequence(self, sequence: Any, kind: str) -> Value | None:
-        items = list(itertools.islice(container_base(sequence).__iter__(sequence), _MOST_ITEMS))
+        items = list(itertools.islice(container_base(sequence).__iter__(sequence), budgets.COMPARED_ITEMS))
         if not all(type(item) in _PLAIN or (is_numpy(item) and not item.ndim) for item in items):
             return None
         items = [item.item() if is_numpy(item) else item for item in items]
@@ -122,10 +119,10 @@ class Describer:
         if type(value) is float and _is_clock_reading(value):
             return Value(kind=kind, digest=repr(value), is_clock=True)
         is_dense = type(value) is torch.Tensor and value.layout == torch.strided and not value.is_nested
-        if not is_dense or value.nbytes <= MOST_LOOSE_BYTES:
+        if not is_dense or value.nbytes <= budgets.LOOSE_BYTES:
             return self.describe(value, kind)
         first = value
-        while first.numel() > _FIRST_ELEMENTS:
+        while first.numel() > budgets.FIRST_ELEMENTS:
             first = first[0] if len(first) == 1 else first[: len(first) // 2]
         return dataclasses.replace(self._tensor(first), kind=kind, shape=list(value.shape), is_partial=True)
 
@@ -133,12 +130,12 @@ class Describer:
         if not array.ndim and type(array.item()) in _PLAIN:
             return self.describe(array.item(), kind)
         if array.dtype.hasobject:
-            return self._flat_sequence(array.flat[: _MOST_ITEMS + 1].tolist(), kind)
+            return self._flat_sequence(array.flat[: budgets.COMPARED_ITEMS + 1].tolist(), kind)
         # A file that is mapped for reading is the data set.
-        is_partial = array.nbytes > MOST_LOOSE_BYTES or (type(array).__name__ == "memmap" and array.mode == "r")
-        elements = array.flat[:_FIRST_ELEMENTS] if is_partial else array
+        is_partial = array.nbytes > budgets.LOOSE_BYTES or (type(array).__name__ == "memmap" and array.mode == "r")
+        elements = array.flat[: budgets.FIRST_ELEMENTS] if is_partial else array
         described = self._tensor(_as_tensor(elements))
-        described.is_partial = (is_partial and array.size > _FIRST_ELEMENTS) or None
+        described.is_partial = (is_partial and array.size > budgets.FIRST_ELEMENTS) or None
         return dataclasses.replace(described, kind=kind, shape=list(array.shape), dtype=str(array.dtype))
 
     def _tensor(self, tensor: torch.Tensor) -> Value:

@@ -3,10 +3,9 @@
 import torch
 
 from ...recording.plan import FIRST_STEPS
+from .. import budgets
 from ..recorder.recorder import Recorder
 from .tracker import StateTracker
-
-_MOST_SAVES = 20
 
 
 class WatchedTracker(StateTracker):
@@ -17,7 +16,7 @@ class WatchedTracker(StateTracker):
 
     @property
     def awaits_save(self) -> bool:
-        return self.clock.updates > 0 and self._saves < _MOST_SAVES
+        return self.clock.updates > 0 and self._saves < budgets.FINGERPRINTED_SAVES
 
     def state_loaded(self, target: torch.nn.Module | torch.optim.Optimizer, state: object) -> None:
         if self._stretches <= 1 and self._is_resume(target) and (self.stretch is None or self._is_following):

@@ -175,6 +175,7 @@ def test_other_labels_for_the_same_inputs_are_no_state_to_save(replayed):
 
 
 def test_the_manuals_loader_recipe_is_exact_with_dropout(python, tmp_path):
+    pytest.importorskip("torchdata")
     if Version(version("torchdata")) < Version("0.11"):
         pytest.skip("this torchdata does not restore a shuffle")
     guide = (ROOT / "docs/guides/save-and-resume.md").read_text()

@@ -110,8 +110,8 @@ def test_a_save_to_azure_goes_to_scratch_and_its_own_client_is_refused(host):
     connection = f"DefaultEndpointsProtocol=http;AccountName=account;AccountKey=a2V5;BlobEndpoint={endpoint}"
     code = f"""
         import contextlib, fsspec, pytest
-        from checkpoint_doctor.storage.atomic import replace_file
-        from checkpoint_doctor.storage.paths import location
+        from checkpoint_doctor.checkpoints.storage.atomic import replace_file
+        from checkpoint_doctor.checkpoints.storage.paths import location
         fsspec.config.conf["abfs"] = {{"connection_string": "{connection}"}}
         def interrupted(file):
             file.write(b"cut")

@@ -60,7 +60,7 @@ def holder(name, function=None, nbytes=100):
     if "." in name or "[" in name:
         return CheckpointHolder(name=name, description=f"the attribute `{name}`", is_variable=False, bytes=nbytes)
     description = f"the local `{name}` of {function}()" if function else f"the global `{name}`"
-    return CheckpointHolder(name=name, description=description, is_variable=True, bytes=nbytes)
+    return CheckpointHolder(name=name, description=description, is_variable=True, bytes=nbytes, function=function)
 
 
 def script_of(folder, source, *holders, flags=(), name="train.py"):

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 
+from checkpoint_doctor.probe import budgets
 from checkpoint_doctor.probe.memory import cpu_meter
 from checkpoint_doctor.probe.memory import cpu_meter as meters
 from checkpoint_doctor.probe.objects.graph import Graphs
@@ -71,7 +72,7 @@ def test_a_scripts_own_profiler_sees_its_operators(meter):
 
 
 def test_a_phase_with_too_many_operators_is_measured_in_part(meter, monkeypatch):
-    monkeypatch.setattr(meters, "_MOST_OPERATORS_A_PHASE", 5)
+    monkeypatch.setattr(budgets, "OPERATORS_A_PHASE", 5)
     meter.start()
     kept = [of_size(1) for _ in range(9)]
     assert meter.counter.allocated == len(kept) - 4

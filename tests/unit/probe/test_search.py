@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from checkpoint_doctor.base.collector import collector_paused
+from checkpoint_doctor.probe import budgets
 from checkpoint_doctor.probe.memory.census import CensusTaker, find_holdings
 from checkpoint_doctor.probe.memory.cpu_meter import StorageCounter
 from checkpoint_doctor.probe.memory.garbage import find_garbage
@@ -64,7 +65,7 @@ def test_a_container_that_is_written_in_c(variables, hold):
 
 
 def test_an_iterator_that_only_a_loop_holds(clock, monkeypatch):
-    monkeypatch.setattr(search, "_MOST_LISTED_BLOCKS", sys.maxsize)
+    monkeypatch.setattr(budgets, "LISTED_BLOCKS", sys.maxsize)
     for step, _ in zip(range(4), itertools.cycle(map(torch.ones, [10] * 9)), strict=False):
         if step == 3:
             sizes, _ = held_bytes()

@@ -11,12 +11,6 @@ from checkpoint_doctor.probe import torch_internals as probing
 from checkpoint_doctor.probe.tensors import storages_of
 
 
-def test_cpu_allocations():
-    with probing.cpu_allocations() as changes:
-        torch.empty(1000, dtype=torch.uint8)
-    assert changes == [1000, -1000]
-
-
 def test_a_storage_has_one_python_object_for_as_long_as_it_lives():
     tensor = torch.ones(4)
     watched, view = weakref.ref(storages_of(tensor)[0]), tensor[1:]

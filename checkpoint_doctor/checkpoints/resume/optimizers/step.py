@@ -165,7 +165,7 @@ class OptimizerStep:
         for group, live, kept in zip(groups, self.groups_before, self.kept, strict=True):
             for key, value in group.items():
                 # A learning rate that is a tensor lives where the optimizer was given it.
-                like = live.get(key, live.get("lr") if key.endswith("lr") else None)
+                like = live.get(key, live.get("lr") if str(key).endswith("lr") else None)
                 if isinstance(value, torch.Tensor) and isinstance(like, torch.Tensor):
                     group[key] = moved(value, Place(like.device))
             keep_in_group(group, kept)

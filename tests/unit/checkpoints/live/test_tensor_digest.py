@@ -8,7 +8,7 @@ import torch
 
 from checkpoint_doctor.checkpoints.tensors import digests
 from checkpoint_doctor.checkpoints.tensors.digests import digest, digest_of_bytes
-from checkpoint_doctor.probe.state import values
+from checkpoint_doctor.probe import budgets
 from checkpoint_doctor.probe.state.values import Describer
 
 NAMES = (
@@ -134,7 +134,7 @@ def test_large_values_are_told_apart(one, other):
 
 @pytest.mark.parametrize("make", [numpy.ones, torch.ones])
 def test_a_value_that_is_read_only_in_part_says_so(monkeypatch, make):
-    monkeypatch.setattr(values, "MOST_LOOSE_BYTES", 1000)
-    monkeypatch.setattr(values, "_FIRST_ELEMENTS", 10)
+    monkeypatch.setattr(budgets, "LOOSE_BYTES", 1000)
+    monkeypatch.setattr(budgets, "FIRST_ELEMENTS", 10)
     small, large = (Describer(False).describe_loose(make((rows, 20)), "") for rows in (2, 50))
     assert (small.is_partial, large.is_partial, large.shape) == (None, True, [50, 20])

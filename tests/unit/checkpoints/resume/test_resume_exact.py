@@ -207,6 +207,7 @@ def test_in_separate_calls_with_a_move_and_a_wrapper_between(path, device):
 
 
 def test_a_whole_training_loop_in_a_new_process(tmp_path, device):
+    pytest.importorskip("torchdata")
     runs = "straight", "resumed"
     for run in runs:
         python(SCRIPTS / "whole_loop.py", device, tmp_path, run)
