@@ -13,6 +13,7 @@ from typing import NamedTuple
 from support import ROOT, SCRIPTS, doctor, python
 
 from checkpoint_doctor.analysis.run.verdict import diagnose_run
+from checkpoint_doctor.launch.guard.trials import Guard
 from checkpoint_doctor.recording.events import Ending
 from checkpoint_doctor.recording.reader import read_recording
 
@@ -53,6 +54,28 @@ class _Server:
 
 
 _server = functools.cache(_Server)
+
+
+@functools.cache
+def warm_python():
+    """The words that stand in for `python`, in a command of its own or in a trial."""
+    # A socket's path must be short.
+    folder = tempfile.TemporaryDirectory(dir="/tmp")
+    script, address = str(SCRIPTS / "warm_python.py"), f"{folder.name}/socket"
+    variables = {**os.environ, "OMP_NUM_THREADS": "1"}
+    command = [sys.executable, script, "serve", address, "torch._dynamo"]
+    server = subprocess.Popen(command, stdout=subprocess.PIPE, env=variables)
+    atexit.register(lambda: (server.kill(), server.communicate(), folder.cleanup()))
+    server.stdout.readline()
+    return [sys.executable, "-S", script, "run", address]
+
+
+@functools.cache
+def python_for_trials(device="cpu"):
+    """A fork can join a trial's view, but not its restrictions, and CUDA does not survive a fork."""
+    with tempfile.TemporaryDirectory() as scratch:
+        has_view = Guard.strongest(scratch, allow_writes=True).level == "view"
+    return warm_python() if has_view and device == "cpu" else [sys.executable]
 
 
 def run_alone(path, *arguments, cwd, device="cpu"):

@@ -1,6 +1,7 @@
 """compare-resume --fresh and --resume."""
 
 import os
+import shlex
 import shutil
 import sys
 import textwrap
@@ -23,6 +24,7 @@ from support import (
     script,
     torchrun,
 )
+from watching import python_for_trials, run_alone
 
 from checkpoint_doctor.launch.recorded import cause_in
 
@@ -40,9 +42,10 @@ for _ in range(1 if "first" in sys.argv else 99):
 
 def compare(folder, body, *options, launcher=(), device="cpu", as_json=True, **rest):
     path = script(folder, body)
-    python(script(folder, TRAINING, "first.py"), "first", cwd=folder, env={"DEVICE": device})
+    run_alone(script(folder, TRAINING, "first.py"), "first", cwd=folder, device=device)
     before = (folder / "last.pt").read_bytes()
-    commands = ["--fresh", command(*launcher, path.name), "--resume", command(*launcher, path.name, "resume")]
+    fresh = command(*launcher, path.name) if launcher else shlex.join([*python_for_trials(device), path.name])
+    commands = ["--fresh", fresh, "--resume", f"{fresh} resume"]
     result = (doctor_json if as_json else doctor)(
         "compare-resume", *commands, *options, cwd=folder, env={"DEVICE": device}, **rest
     )

@@ -75,7 +75,11 @@ def test_a_missing_file_is_noticed(written, tmp_path, run, lost, said):
     copy = shutil.copytree(written / run, tmp_path / run)
     (copy / "global_step3" / lost).unlink()
     assert (said or lost) in finding(inspect_checkpoint(copy), "truncated")["message"]
-    with pytest.raises(CheckpointError, match=said or lost):
+    # Without an optimizer's file the weights are still whole, and they are all that is asked for.
+    noticed = (
+        pytest.warns(UserWarning, match=lost) if "optim" in lost else pytest.raises(CheckpointError, match=said or lost)
+    )
+    with noticed:
         safe_resume(copy, same_layers())
 
 

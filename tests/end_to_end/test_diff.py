@@ -1,7 +1,8 @@
 """diff lines runs up, and names what diverged first."""
 
 import pytest
-from support import doctor_json, script, watch
+from support import doctor_json, script
+from watching import warm_python
 
 BODY = """
 from checkpoint_doctor import safe_resume, save_checkpoint
@@ -30,10 +31,14 @@ for number in range(done, 8):
 def against_unchanged(tmp_path_factory):
     folder = tmp_path_factory.mktemp("runs")
     script(folder, BODY)
-    watch("train.py", "none", options=["--fingerprint", "--output", "a.jsonl"], cwd=folder)
+
+    def record(change, name):
+        doctor_json("watch", "--fingerprint", "--output", name, "--", *warm_python(), "train.py", change, cwd=folder)
+
+    record("none", "a.jsonl")
 
     def compare(change, order=1):
-        watch("train.py", change, options=["--fingerprint", "--output", "b.jsonl"], cwd=folder)
+        record(change, "b.jsonl")
         return doctor_json("diff", *["a.jsonl", "b.jsonl"][::order], cwd=folder)
 
     return compare

@@ -4,14 +4,12 @@ RECORD_RUNS=1 pytest ... runs those for real too, and keeps their runs in sample
 """
 
 import os
-import subprocess
-import sys
-import tempfile
 import zlib
 
 import pytest
 import replays
-from support import SAMPLES, SCRIPTS
+from support import SAMPLES
+from watching import warm_python
 
 from checkpoint_doctor.launch.guard.trials import Guard
 
@@ -19,15 +17,7 @@ from checkpoint_doctor.launch.guard.trials import Guard
 @pytest.fixture(scope="session")
 def python():
     """The words of a command that runs a script."""
-    # A socket's path must be short.
-    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
-        script, address = str(SCRIPTS / "warm_python.py"), f"{folder}/socket"
-        with subprocess.Popen(
-            [sys.executable, script, "serve", address, "torch._dynamo"], stdout=subprocess.PIPE
-        ) as server:
-            server.stdout.readline()
-            yield [sys.executable, "-S", script, "run", address]
-            server.kill()
+    return warm_python()
 
 
 @pytest.fixture
