@@ -237,13 +237,14 @@ def play(seed, path, device, uses):
 
 @pytest.mark.parametrize("first_seed", range(0, 80, 20))
 def test_random_uses_see_what_plain_torch_load_gives(target, path, first_seed):  # noqa: F811
-    for seed in range(first_seed, first_seed + 20):
-        uses = random.Random(seed).choices(list(USES), k=16)
-        plain = play(seed, path, target, uses)
-        with enable_safe_resume(quiet=True) as cure:
-            cured = play(seed, path, target, uses)
-        assert cured == plain, seed
-        assert cure.outcomes, seed
+    uses = {seed: random.Random(seed).choices(list(USES), k=16) for seed in range(first_seed, first_seed + 20)}
+    plain = {seed: play(seed, path, target, uses[seed]) for seed in uses}
+    # Once, since it looks through every module that the suite has imported.
+    with enable_safe_resume(quiet=True) as cure:
+        for seed in uses:
+            loads_before = len(cure.outcomes)
+            assert play(seed, path, target, uses[seed]) == plain[seed], seed
+            assert len(cure.outcomes) > loads_before, seed
 
 
 @pytest.mark.parametrize("name", USES)
