@@ -11,9 +11,8 @@ import os
 import struct
 
 from . import libc
-from .system_calls import ARCHITECTURES, UNSUPPORTED, WRITE_FLAGS, calls_of
+from .system_calls import ARCHITECTURES, KERNEL_FOLDERS, UNSUPPORTED, WRITE_FLAGS, calls_of
 
-KERNEL_FOLDERS = ("/dev", "/proc", "/sys")
 _NO_NEW_PRIVILEGES = 38
 _LANDLOCK_CREATE, _LANDLOCK_ADD, _LANDLOCK_RESTRICT = 444, 445, 446
 _WRITE_FILE, _CHANGE_FOLDER, _TRUNCATE = 0x2, 0x3FF0, 0x4000

@@ -12,8 +12,7 @@ import struct
 from ...base.file_copies import remove_tree
 from ...recording.guard_plan import GuardPlan, Refusal, is_within
 from .programs import LAUNCHERS
-from .restricted import KERNEL_FOLDERS
-from .system_calls import Call, Path, calls_of
+from .system_calls import KERNEL_FOLDERS, Call, Path, calls_of
 from .view import SHARED_MEMORY
 
 _RECEIVE, _SEND, _CONTINUE = 0xC0502100, 0xC0182101, 1

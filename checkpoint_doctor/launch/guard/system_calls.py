@@ -3,6 +3,8 @@
 import os
 from typing import Literal, NamedTuple
 
+# The kernel's own, where nobody keeps files.
+KERNEL_FOLDERS = ("/dev", "/proc", "/sys")
 WRITE_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 # io_uring_setup, openat2, fchmodat2, setxattrat and removexattrat. Programs go back to the older calls without them.
 UNSUPPORTED = (425, 437, 452, 463, 466)

@@ -13,14 +13,13 @@ from ...base.file_copies import copy_entry, copy_tree
 from ...recording.guard_plan import GuardPlan, ancestors, is_within
 from . import libc
 from .ownership import Allowance, foreign_entries, make_folder_like
+from .system_calls import KERNEL_FOLDERS
 
 SHARED_MEMORY = "/dev/shm"
 _NEW_MOUNTS, _NEW_USERS = 0x20000, 0x10000000
 _READ_ONLY, _REMOUNT, _BIND, _MOVE, _RECURSIVE, _PRIVATE = 0x1, 0x20, 0x1000, 0x2000, 0x4000, 0x40000
 # An ordinary user may not drop these from a mount. They have the same numbers in statvfs.
 _LOCKED_FLAGS = 0x2 | 0x4 | 0x8
-# The kernel's own, where nobody keeps files.
-_DEVICES = ("/proc", "/sys", "/dev")
 
 
 def enter_view(plan: GuardPlan, named: list[str], replaced: dict[str, str], hidden_sockets: str) -> int | None:
@@ -93,9 +92,9 @@ class _View:
 
     def _mirror(self, path: str) -> None:
         """Mounts what is at `path`, and then each mount beneath it."""
-        below = [point for point in self._mount_points if point != path and is_within(point, path)]
+        below = self._mounts_below(path)
         is_folder = os.path.isdir(path)
-        if path in _DEVICES:
+        if path in KERNEL_FOLDERS:
             libc.call("mount", path, self.root + path, None, _BIND | _RECURSIVE, None, about=path)
             below = [SHARED_MEMORY] if path == "/dev" and os.path.isdir(SHARED_MEMORY) else []
         elif not is_folder or os.statvfs(path).f_flag & os.ST_RDONLY:
@@ -134,7 +133,7 @@ class _View:
         options = "lowerdir=/proc/self/fd/{},upperdir=/proc/self/fd/{},workdir=/proc/self/fd/{},".format(*folders)
         options += "userxattr" if self._plan.unprivileged else "redirect_dir=on,index=off,metacopy=off"
         try:
-            if is_new and not (self._plan.unprivileged and self._has_mounts_below(path)):
+            if is_new and not (self._plan.unprivileged and self._mounts_below(path)):
                 self._adopt(path, upper)
             libc.call("mount", "overlay", self.root + path, "overlay", 0, options)
         except OSError:
@@ -147,8 +146,8 @@ class _View:
             self.shared_memory = os.open(upper, os.O_RDONLY)
         return True
 
-    def _has_mounts_below(self, path: str) -> bool:
-        return any(point != path and is_within(point, path) for point in self._mount_points)
+    def _mounts_below(self, path: str) -> list[str]:
+        return [point for point in self._mount_points if point != path and is_within(point, path)]
 
     def _adopt(self, path: str, upper: str) -> None:
         """The kernel copies nothing for an ordinary user that has another owner or group, so it is done beforehand."""

@@ -22,8 +22,8 @@ _private: dict[int, "_PrivateMap"] = {}
 
 
 class _PrivateMap:
-    def __init__(self, guard: Guard, array: Any, path: str) -> None:
-        self._guard, self.path, self._mapping = guard, path, array.base
+    def __init__(self, array: Any, path: str) -> None:
+        self.path, self._mapping = path, array.base
         self._offset = array.offset - array.offset % mmap.ALLOCATIONGRANULARITY
         self._address = array.ctypes.data - array.offset % mmap.ALLOCATIONGRANULARITY
         with open(path, "rb") as file:
@@ -108,5 +108,5 @@ def _privately(guard: Guard, path: str, make: Callable[[object], Any]) -> Any:
         if os.fstat(empty.fileno()).st_size != size:
             return None
     array.filename = path
-    _PrivateMap(guard, array, path)
+    _PrivateMap(array, path)
     return array

@@ -19,6 +19,7 @@ from fsspec.archive import AbstractArchiveFileSystem
 
 from ...recording.guard_plan import GuardPlan, is_within
 from . import accesses
+from .overlay import failure
 
 # They are local, or they go through another filesystem, which is guarded itself.
 _NOT_STORES = ("local", "memory", "cached", "dirfs", "reference", "asyn_wrapper", "data", "generic")
@@ -152,11 +153,11 @@ class _TrialStore(AbstractFileSystem):  # type: ignore[misc]
         if changes.get(name) == _FOLDER or below - {_DELETED}:
             return {"name": name, "size": 0, "type": "directory"}
         if changes.get(name) == _DELETED:
-            raise _not_found(name)
+            raise failure(errno.ENOENT, name)
         info: dict[str, object] = self.real.info(path, **options)
         # In a bucket, a folder is gone with its last file.
         if below and "/" in name and self.real.async_impl and not self._entries(name, changes):
-            raise _not_found(name)
+            raise failure(errno.ENOENT, name)
         return info
 
     def _entries(self, name: str, changes: dict[str, str]) -> list[dict[str, object]]:
@@ -193,14 +194,14 @@ class _TrialStore(AbstractFileSystem):  # type: ignore[misc]
         if mode == "rb" and kind is None:
             return self.real._open(path, mode, **options)
         if mode == "rb" and kind != _FILE:
-            raise _not_found(name)
+            raise failure(errno.ENOENT, name)
         if mode == "rb":
             accesses.tell(accesses.on_read, f"{self._scheme}://{name}")
             file = open(self._place(name), "rb")  # noqa: SIM115
             vars(file).update(details=self._file_info(name), size=os.fstat(file.fileno()).st_size, path=name)
             return file
         if "x" in mode and self.exists(name):
-            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), name)
+            raise failure(errno.EEXIST, name)
         return self._upload(name, keeps_content=mode[0] in "ar" and self.exists(name), autocommit=autocommit)
 
     def _upload(self, name: str, keeps_content: bool, autocommit: bool) -> "_Upload":
@@ -240,7 +241,3 @@ class _TrialStore(AbstractFileSystem):  # type: ignore[misc]
             self._note(self._name(path), _FOLDER)
 
     mkdir = makedirs
-
-
-def _not_found(name: str) -> FileNotFoundError:
-    return FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), name)
