@@ -23,7 +23,7 @@ FRESH_VALUE, FAR_VALUE = "fresh", "far"
 class Value:
     """A tensor, a number, a flag or a plain container."""
 
-    # One of the kinds of `lost`, in docs/guides/check-resume.md.
+    # One of the kinds of `lost`, in docs/reference/check-resume.md.
     kind: str
     # Equal for equal values. A number is its own digest, whether Python or a tensor holds it.
     digest: str
