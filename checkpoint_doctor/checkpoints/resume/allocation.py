@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -11,9 +11,6 @@ from ...base.dtypes import ITEM_BYTES
 from ...base.errors import MismatchError
 from ..index import SMALL_BYTES, DenseTensor, Storage
 from ..tree import dense_tensors
-
-if TYPE_CHECKING:
-    pass
 
 
 @dataclass(frozen=True)

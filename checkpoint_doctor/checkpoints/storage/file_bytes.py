@@ -110,6 +110,14 @@ def expect_small_read(source: Source, start: int, nbytes: int) -> None:
         source.expect(start, start + nbytes)
 
 
+def start_small_reads(file: OpenFile, starts: Iterable[int], nbytes: int) -> None:
+    """Has the kernel fetch scattered bytes of a local file all at once. One by one, each would wait for the disk."""
+    if not isinstance(file, FetchedFile) and hasattr(os, "posix_fadvise"):
+        with suppress(OSError):
+            for start in starts:
+                os.posix_fadvise(file.fileno(), start, nbytes, os.POSIX_FADV_WILLNEED)
+
+
 def plan_reads(file: OpenFile, ranges: Iterable[Range]) -> None:
     """Say what is about to be read, in the order of the file, so that a remote file can fetch neighbours together."""
     if isinstance(file, FetchedFile):

@@ -78,10 +78,10 @@ class LeasedFile(io.FileIO):
             copy.close()
             raise
 
-    def wait_until_kept(self) -> None:
+    def has_keeper(self) -> bool:
+        """Waits for it to start."""
         assert self._keeper.stdout is not None
-        if self._keeper.stdout.read(1) != b"1":
-            raise OSError("the lease has no keeper")
+        return self._keeper.stdout.read(1) == b"1"
 
     def is_intact(self) -> bool:
         return fcntl.fcntl(self, fcntl.F_GETLEASE) == fcntl.F_RDLCK

@@ -53,22 +53,21 @@ class NoPrivateCopy(Exception):
     """The message says why, as the end of a sentence."""
 
 
-def make_private(names: dict[Storage, str], check: _Check | None) -> str:
+def make_private(names: dict[Storage, str], verify: bool, check: _Check) -> str:
     """Point the storages at a private copy, unpacked, and say where that is.
 
-    With `check` their checksums are compared: by that function, where no copy passes through this process.
+    With `verify` their checksums are compared. `check` does that where no copy passes through this process.
     """
     home = _folder_of(next(iter(names)).source)
     if home:
         with contextlib.suppress(OSError, ImportError):
-            _reflink(names, check, home)
+            _reflink(names, verify, check, home)
             return "a reflink of the checkpoint"
     nbytes = sum(storage.nbytes for storage in names)
     if home and _suits_a_lease(names, nbytes):
         with contextlib.suppress(NoPrivateCopy):
-            where = _in_first_place(partial(_lease, names, check), nbytes, home, or_in_memory=True)
+            where = _in_first_place(partial(_lease, names, verify, check), nbytes, home, or_in_memory=True)
             return f"the checkpoint. If a writer comes, it is first copied to {where}"
-    verify = check is not None
     return _in_first_place(lambda create: _repoint(_copy(names, verify, create)), nbytes, home, or_in_memory=True)
 
 
@@ -94,8 +93,7 @@ def copy_memory(parts: list[list[memoryview]], keep: Keep) -> None:
         offsets = list(itertools.accumulate((rounded_up(data.nbytes, ALIGNMENT) for data in part[:-1]), initial=0))
         for data, offset in zip(part, offsets, strict=True):
             os.lseek(target, offset, os.SEEK_SET)
-            while data:
-                data = data[os.write(target, data) :]
+            _write_all(target, data)
         return offsets
 
     _copy_parts(parts, sum(data.nbytes for part in parts for data in part), write, keep)
@@ -155,7 +153,7 @@ def _private_source(handle: IO[bytes]) -> Source:
     return source
 
 
-def _reflink(names: dict[Storage, str], check: _Check | None, home: str) -> None:
+def _reflink(names: dict[Storage, str], verify: bool, check: _Check, home: str) -> None:
     import fcntl
 
     if any(storage.encoding != "raw" for storage in names):
@@ -168,7 +166,7 @@ def _reflink(names: dict[Storage, str], check: _Check | None, home: str) -> None
             if isinstance(file, FetchedFile):
                 raise OSError("only a local file can be cloned")
             fcntl.ioctl(clone.handle.fileno(), FICLONE, file.fileno())
-    if check:
+    if verify:
         check(names)
     _repoint({storage: (clones[storage.source], storage.offset or 0) for storage in names})
 
@@ -180,16 +178,18 @@ def _suits_a_lease(names: dict[Storage, str], nbytes: int) -> bool:
     return all(source.handle is None and can_lease(source.path, nbytes) for source in sources)
 
 
-def _lease(names: dict[Storage, str], check: _Check | None, create: _Create) -> None:
+def _lease(names: dict[Storage, str], verify: bool, check: _Check, create: _Create) -> None:
     files = {
         source: LeasedFile(source.path, list(raw_ranges(item for item in names if item.source is source)), create())
         for source in {storage.source for storage in names}
     }
     leased = {source: _private_source(file) for source, file in files.items()}
-    if check:
+    if verify:
         check(names)
     for source, file in files.items():
-        file.wait_until_kept()
+        # Asked only now, since it starts during the check. Another folder would not help it.
+        if not file.has_keeper():
+            raise NoPrivateCopy("the lease has no keeper")
         if identity_of(os.fstat(file.fileno())) != source.identity:
             raise changed_while_read(source.path)
     _repoint({storage: (leased[storage.source], storage.offset or 0) for storage in names})
@@ -203,11 +203,13 @@ def _copy(names: dict[Storage, str], verify: bool, create: _Create) -> _Moves:
     damaged = []
 
     def copy_one(file: OpenFile, storage: Storage, copy: Source, buffer: memoryview) -> None:
+        assert copy.handle is not None
         checksum, checked = 0, verify and storage.crc32 is not None
         moves[storage] = copy, copy.size
         for chunk in storage_chunks(file, storage, buffer):
             checksum = crc32(chunk, checksum) if checked else 0
-            _append(copy, memoryview(chunk))
+            _write_all(copy.handle.fileno(), memoryview(chunk))
+            copy.size += len(chunk)
         if checked and checksum != storage.crc32:
             damaged.append(names[storage])
 
@@ -245,11 +247,10 @@ def _neighbours(storages: list[Storage]) -> list[list[Storage]]:
     return groups
 
 
-def _append(copy: Source, data: memoryview) -> None:
-    assert copy.handle is not None
-    copy.size += data.nbytes
+def _write_all(descriptor: int, data: memoryview) -> None:
+    """At the file's position, since Windows has no pwrite."""
     while data:
-        data = data[copy.handle.write(data) :]
+        data = data[os.write(descriptor, data) :]
 
 
 def _repoint(moves: _Moves) -> None:

@@ -17,7 +17,7 @@ from ...base.dtypes import ITEM_BYTES, word_bytes
 from ...base.errors import CheckpointError, DamagedError, MismatchError
 from ...base.host import memory_at
 from ...base.memory import ALIGNMENT, CHUNK_BYTES, rounded_up
-from ...base.text import listing
+from ...base.text import MIB, listing
 from ..formats.non_finite import scan_chunk
 from ..index import DenseTensor, Storage
 from ..storage.file_bytes import OpenFile, opened, plan_reads, read_into, reading_threads
@@ -25,6 +25,9 @@ from ..storage.private_copy import NoPrivateCopy, make_private
 from ..threads import share
 from .buffers import allows_threads, host_buffer
 from .pieces import Copy, Piece, checksum_matches, cover, split
+
+# Bytes that are read only for their checksum are then still in the core's cache.
+_CHECKED_AT_ONCE_BYTES = 2 * MIB
 
 
 def torch_dtype(name: str) -> torch.dtype:
@@ -51,7 +54,7 @@ def transfer(copies: list[Copy], verify: bool) -> dict[str, bool]:
         for piece in split(copy.saved, copy.target, CHUNK_BYTES):
             piece.scanned_for = copy if copy.is_scanned else None
             by_storage.setdefault(piece.storage, []).append(piece)
-    pieces = _move(by_storage, names, verify, {copy.target.device for copy in copies})
+    pieces = _read_all(by_storage, names, verify, {copy.target.device for copy in copies})
     non_finite: dict[str, bool] = {}
     for piece in pieces:
         if piece.scanned_for and (piece.has_nan or piece.has_inf):
@@ -61,15 +64,15 @@ def transfer(copies: list[Copy], verify: bool) -> dict[str, bool]:
 
 def check(names: dict[Storage, str]) -> None:
     """Raises DamagedError unless each raw storage matches its checksum."""
-    _move({storage: [] for storage in names}, names, True, set())
+    _read_all({storage: [] for storage in names}, names, True, set())
 
 
-def _move(
+def _read_all(
     by_storage: dict[Storage, list[Piece]], names: dict[Storage, str], verify: bool, devices: set[torch.device]
 ) -> list[Piece]:
     checked = [storage for storage in by_storage if verify and storage.crc32 is not None]
     for storage in checked:
-        by_storage[storage] = cover(storage, by_storage[storage], CHUNK_BYTES)
+        by_storage[storage] = cover(storage, by_storage[storage], min(CHUNK_BYTES, _CHECKED_AT_ONCE_BYTES))
     # The caller's streams order our writes after any queued kernel that still uses the same memory.
     streams = {device: torch.cuda.current_stream(device) for device in devices if device.type == "cuda"}
     # In the order of the file, the kernel reads ahead, and a batch of small pieces is one request to a store.
@@ -92,7 +95,7 @@ def _inflate(names: dict[Storage, str], verify: bool) -> None:
     """Deflated data can be read only from its start, so it is unpacked before it is cut into pieces."""
     try:
         if names:
-            make_private(names, check if verify else None)
+            make_private(names, verify, check)
     except NoPrivateCopy as reason:
         raise CheckpointError(f"Its compressed data cannot be unpacked: {reason}.") from None
 

@@ -7,7 +7,7 @@ from typing import Any
 from ....base.errors import DamagedError, TruncatedError, UnreadableError
 from ....base.text import listing
 from ...index import Damage, Index, Source, Storage
-from ...storage.file_bytes import OpenFile, expect_small_read, is_fetched, read_at, storage_chunks
+from ...storage.file_bytes import OpenFile, expect_small_read, is_fetched, read_at, start_small_reads, storage_chunks
 from .. import limits
 from ..pickles.builder import Builder
 from ..pickles.pickle_machine import read_pickle, read_pickle_at
@@ -66,6 +66,7 @@ def _check_names(file: OpenFile, records: list[Record]) -> None:
 def _known_offsets(file: OpenFile, source: Source, records: list[Record], start: int) -> dict[int, int]:
     """Reading each record's own header would take a remote file one request for each tensor."""
     if not is_fetched(source):
+        start_small_reads(file, (record.header_offset for record in records), _LOCAL_HEADER_BYTES)
         return {}
     offsets = inferred_offsets(file, records, start)
     if not offsets:

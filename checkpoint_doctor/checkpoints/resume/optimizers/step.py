@@ -184,7 +184,7 @@ class OptimizerStep:
         if not names:
             return False, "the optimizer has no state to place"
         try:
-            where = make_private(names, check if self.job.verify else None)
+            where = make_private(names, self.job.verify, check)
         except NoPrivateCopy as reason:
             return False, str(reason)
         return True, f"the state is placed when the first step needs it, and waits in {where}"

@@ -119,6 +119,17 @@ def test_a_file_that_is_open_for_writing_is_copied_at_once(saved, path, device):
     assert_same(saved, optimizer, devices=False)
 
 
+def test_without_a_keeper_the_state_is_copied_at_once(saved, path, device, monkeypatch):
+    asked = []
+    monkeypatch.setattr(lease.LeasedFile, "has_keeper", lambda file: asked.append(file.name))
+    model, optimizer = untrained(device)
+    assert "waits in an unlinked file" in safe_resume(path, model, optimizer, placement="late").placement_reason
+    assert asked == [str(path)]
+    assert not keepers()
+    overwrite_in_place(path)
+    assert_same(saved, optimizer, devices=False)
+
+
 def test_damage_is_still_found_in_the_resume(saved, path, device):
     flip_byte(path, next(iter(saved.state.values()))["exp_avg"])
     with pytest.raises(DamagedError, match="checksum"):
