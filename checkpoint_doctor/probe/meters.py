@@ -22,16 +22,23 @@ class HostMemory(NamedTuple):
 
 
 @functools.cache
-def _status_descriptor(pid: int) -> int:
+def _descriptor(name: str, pid: int) -> int:
     """A watched run asks at every step, and opening the file costs as much as reading it. A fork needs its own."""
-    return os.open("/proc/self/status", os.O_RDONLY)
+    return os.open(f"/proc/self/{name}", os.O_RDONLY)
+
+
+@functools.lru_cache(maxsize=1)
+def _status(pid: int, page_counts: bytes) -> list[bytes]:
+    """The kernel takes long to write this out, so it is read again only once the counts of pages have changed."""
+    return os.pread(_descriptor("status", pid), 2**14, 0).partition(b"RssAnon:")[2].split(None, 8)
 
 
 def host_memory() -> HostMemory | None:
     """Shared memory, which pinned buffers are, counts as anonymous: the kernel cannot drop it."""
     try:
-        descriptor = _status_descriptor(os.getpid())
-        words = os.pread(descriptor, 2**14, 0).partition(b"RssAnon:")[2].split(None, 8)
+        pid = os.getpid()
+        descriptor = _descriptor("statm", pid)
+        words = _status(pid, os.pread(descriptor, 2**8, 0))
         if words[2:8:3] == [b"RssFile:", b"RssShmem:"]:
             return HostMemory((int(words[0]) + int(words[6])) * 1024, int(words[3]) * 1024)
     except OSError:

@@ -140,17 +140,23 @@ def _step(probe: Probe, original: Function) -> Function:
             kwargs["closure"] = _then_update(probe, optimizer, closure)
         elif args and callable(args[0]):
             args = (_then_update(probe, optimizer, args[0]), *args[1:])
-        elif probe.call(clock.is_dummy, optimizer):
+        elif probe.call(_announce_unless_dummy, probe, optimizer):
             probe.recorder.training.add(optimizer)
             return _as_one_step(probe, original, (optimizer, *args), kwargs)
-        else:
-            probe.call(probe.recorder.before_step, optimizer)
         clock.begin(optimizer)
         result = _as_one_step(probe, original, (optimizer, *args), kwargs)
         probe.call(probe.recorder.after_step, optimizer)
         return result
 
     return step
+
+
+def _announce_unless_dummy(probe: Probe, optimizer: Any) -> bool:
+    """True for a dummy step. The two share one call, since entering the probe costs more than either."""
+    if probe.recorder.clock.is_dummy(optimizer):
+        return True
+    probe.recorder.before_step(optimizer)
+    return False
 
 
 def engine_step(probe: Probe, original: Function) -> Function:
