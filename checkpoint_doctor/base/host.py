@@ -27,19 +27,30 @@ _CGROUP_FILES = (
 _IN_MEMORY_FILESYSTEMS = ("tmpfs", "ramfs")
 
 
+def distributed_rank() -> tuple[int, int] | None:
+    """This process's rank, and the world size. None outside a process group. It does not import torch."""
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        return distributed.get_rank(), distributed.get_world_size()
+    return None
+
+
+def rank_and_world_size() -> tuple[int, int]:
+    return distributed_rank() or (0, 1)
+
+
 def ranks_on_this_host() -> int:
     if said := next(filter(None, map(_count, _LOCAL_RANKS)), None):
         return said
-    distributed = sys.modules.get("torch.distributed")
-    is_running = distributed is not None and distributed.is_available() and distributed.is_initialized()
-    ranks = int(distributed.get_world_size()) if distributed and is_running else _count("WORLD_SIZE")
+    joined = distributed_rank()
+    ranks = joined[1] if joined else _count("WORLD_SIZE")
     if tasks := _count("SLURM_STEP_NUM_TASKS"):
         # A task may start ranks of its own.
         return _tasks_on_this_node() * max(1, ranks // tasks)
     # Lightning's launcher and `spawn` say nothing, and start one rank for each GPU unless all are on this host.
     if ranks < 2 or re.match(r"localhost$|127\.|::1$", os.environ.get("MASTER_ADDR", "")):
         return max(1, ranks)
-    gpus = sys.modules["torch"].cuda.device_count() if is_running else 0
+    gpus = sys.modules["torch"].cuda.device_count() if joined else 0
     return min(ranks, gpus or os.cpu_count() or 1)
 
 

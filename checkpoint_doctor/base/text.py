@@ -42,6 +42,11 @@ def listing(names: Iterable[object], most: int = 5) -> str:
     return ", ".join(clip(text, 200) for text in texts[:most]) + rest
 
 
+def quoted(names: Iterable[object], most: int = 5) -> str:
+    """A listing of names from the user's code, each once and in backticks."""
+    return listing(dict.fromkeys(f"`{name}`" for name in names), most)
+
+
 def clip(text: str, width: int) -> str:
     return text if len(text) <= width else f"{text[: width // 2 - 2]}...{text[-(width - width // 2 - 1) :]}"
 

@@ -10,7 +10,7 @@ from contextlib import suppress
 class Ticker:
     """Its thread is not one of `threading`'s, so a script that counts or joins all its threads does not wait for it."""
 
-    def __init__(self, seconds: float, tick: Callable[[], None]) -> None:
+    def __init__(self, seconds: float, tick: Callable[[], object]) -> None:
         self._process = os.getpid()
         self._stopped = threading.Event()
         self._ticking = threading.RLock()
@@ -26,7 +26,7 @@ class Ticker:
         with self._ticking:
             pass
 
-    def _run(self, seconds: float, tick: Callable[[], None]) -> None:
+    def _run(self, seconds: float, tick: Callable[[], object]) -> None:
         while not self._stopped.wait(seconds):
             with self._ticking:
                 if not self._stopped.is_set():

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shlex
 import shutil
 import signal
 import subprocess
@@ -15,10 +16,10 @@ from typing import IO
 import psutil
 
 from ..base.errors import UsageError
-from ..base.secrets import hide_in_command
+from ..base.secrets import hide_in_command, hide_in_log
 from ..recording.events import Ending
 
-WHOLE_COMMAND = "Give the whole command, such as: python train.py"
+_STARTED_BY = {".py": "python", ".sh": "bash"}
 _POLL_SECONDS = 0.05
 _SCAN_SECONDS = 1.0
 _GRACE_SECONDS = 3.0
@@ -59,6 +60,17 @@ def with_program_found(command: list[str], environment: Mapping[str, str]) -> li
     return [(is_bare and shutil.which(command[0], path=environment.get("PATH"))) or command[0], *command[1:]]
 
 
+def cannot_run(program: str, error: Exception | None = None, cwd: str | None = None) -> UsageError:
+    path, shown = os.path.join(cwd or "", program), hide_in_log(program)
+    reason, example = "no such program", "python train.py"
+    if os.path.isfile(path) and not (os.path.dirname(program) and os.access(path, os.X_OK)):
+        reason = "it is a file, not a command"
+        example = f"{_STARTED_BY.get(os.path.splitext(program)[1], 'python train.py --resume')} {shlex.quote(shown)}"
+    elif error and not isinstance(error, FileNotFoundError):
+        reason = str(getattr(error, "strerror", error))
+    return UsageError(f"Cannot run {shown!r}: {reason}. Give the whole command, such as: {example}")
+
+
 def run_child(
     start: Start,
     should_stop: Callable[[int], str | None],
@@ -93,7 +105,7 @@ def run_child(
                     start_new_session=not foreground,
                 )
             except OSError as error:
-                raise UsageError(f"Cannot run {start.command[0]!r}: {error.strerror}. {WHOLE_COMMAND}") from None
+                raise cannot_run(start.command[0], error, start.cwd) from None
         with _noted_in(to_pass_on, _FOR_THE_JOB if is_real_run and foreground else []):
             while True:
                 try:

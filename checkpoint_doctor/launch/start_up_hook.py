@@ -4,10 +4,10 @@ import hashlib
 import os
 import shlex
 import shutil
-import sys
 import tempfile
 from collections.abc import Mapping
 
+from ..base.warn import say
 from ..recording.places import START_UP_FOLDER
 from .recorded import with_python_path
 
@@ -37,10 +37,9 @@ def with_cure(command: list[str], exact: bool = False) -> dict[str, str]:
     try:
         environment = with_start_up_hook(command, _lasting_folder())
     except OSError as error:
-        print(
-            f"ckpt-doctor: a wrapper that replaces PYTHONPATH will run uncured, because {error.filename} cannot be "
-            "written. Set XDG_CACHE_HOME to a folder that can.",
-            file=sys.stderr,
+        say(
+            f"a wrapper that replaces PYTHONPATH will run uncured, because {error.filename} cannot be written. Set "
+            "XDG_CACHE_HOME to a folder that can."
         )
         environment = with_python_path(dict(os.environ), START_UP_FOLDER)
     return {**environment, _CURE_VARIABLE: "exact" if exact else "1"}

@@ -2,11 +2,11 @@
 
 import contextlib
 import os
-import sys
 import time
 
 import psutil
 
+from ..base.warn import say
 from ..recording.plan import STOPPED, TIME_IS_UP
 from .children import process_tree
 
@@ -44,7 +44,7 @@ class TimeLimit:
         paths = [path for process in processes for path in _open_for_writing(process) if _is_being_saved(path)]
         for path in set(paths) - self._announced if time.monotonic() - self._began > _GRACE_SECONDS else ():
             self._announced.add(path)
-            print(f"ckpt-doctor: --timeout has passed. Waiting until {path} is saved.", file=sys.stderr, flush=True)
+            say(f"--timeout has passed. Waiting until {path} is saved.")
         return bool(paths)
 
 

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from ...base.errors import CheckpointError
+from ...base.host import rank_and_world_size
 from ..keys import is_running_statistic
 from ..live import generators
 from ..live.loaders.stateful import LoaderState, StatefulLoader
@@ -19,7 +20,7 @@ from ..live.parallel_internals import broadcast_buffers, fsdp1_units
 from ..live.plain_values import to_plain
 from ..live.ranks import RankGroup
 from ..live.targets import Target, cuda_device, parameters_of
-from ..live.torch_internals import has_extra_state, is_dtensor, local_part
+from ..live.torch_internals import has_extra_state, is_dtensor, last_values, local_part
 from ..optimizer_kinds import PARAMETER_LIST_KEYS
 from ..save.collect import RankState, collect
 from ..save.concurrent_updates import sampled
@@ -32,7 +33,7 @@ class LastStep:
     def __init__(self, targets: list[Target]) -> None:
         self._targets = targets
         self._watched = _Watched(targets)
-        self._one_gpu = RankGroup(collective=False).world_size > 1
+        self._one_gpu = rank_and_world_size()[1] > 1
         self._device = cuda_device(targets)
         # FSDP's state_dict() changes the model, so it cannot be called beside a running step.
         self.needs_still_loop = any(
@@ -140,7 +141,8 @@ class _Watched:
     def samples(self) -> list[torch.Tensor]:
         scales = [item for scaler in self._scalers for item in vars(scaler).values() if isinstance(item, torch.Tensor)]
         tensors = [local_part(item).detach() for items in (*self._sampled, scales) for item in items]
-        return [_last_values(item) for item in tensors if item.numel() and item.untyped_storage().nbytes()]
+        readable = [item for item in tensors if item.numel() and item.untyped_storage().nbytes()]
+        return [last_values(item, _SAMPLED_VALUES) for item in readable]
 
 
 def _has_version(tensor: torch.Tensor | None) -> bool:
@@ -149,11 +151,6 @@ def _has_version(tensor: torch.Tensor | None) -> bool:
 
 def _numbered(versions: list[tuple[torch.Tensor, int]]) -> list[tuple[int, int]]:
     return [(id(tensor), version) for tensor, version in versions]
-
-
-def _last_values(tensor: torch.Tensor) -> torch.Tensor:
-    row = tensor[(-1,) * (tensor.dim() - 1)] if tensor.dim() else tensor[None]
-    return row[-_SAMPLED_VALUES:].clone(memory_format=torch.contiguous_format)
 
 
 def _has_same_bits(one: torch.Tensor, other: torch.Tensor) -> bool:

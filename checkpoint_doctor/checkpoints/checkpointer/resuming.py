@@ -1,6 +1,5 @@
 """Resuming from the newest checkpoint that every rank can use."""
 
-import json
 from collections.abc import Callable
 
 from ...base.errors import (
@@ -33,11 +32,11 @@ def checkpoints_in(folder: RunFolder, collective: bool) -> list[Saved]:
         found = folder.newest_first() if ranks.writes else []
         if ranks.writes and not found:
             _refuse_another_run(folder.path)
-        raw = ranks.broadcast(json.dumps([[saved.step, saved.is_finite] for saved in found]).encode())
+        found = [Saved(**fields) for fields in ranks.broadcast(found)]
         # A job that is started again may get its nodes in another order.
-        if not json.loads(raw) and not ranks.writes and not is_remote(folder.path) and (own := folder.newest_first()):
+        if not found and not ranks.writes and not is_remote(folder.path) and (own := folder.newest_first()):
             raise StorageError(f"{folder.path_of(own[0])} is there, and rank 0 does not see it. {SHARE_THE_FILES}")
-    return [Saved(*fields) for fields in json.loads(raw)]
+    return found
 
 
 def _refuse_another_run(path: str) -> None:
@@ -90,13 +89,10 @@ def resume_newest(
 
 def _all_blame_the_checkpoint(error: Exception, collective: bool) -> bool:
     """A rank that was only told of another's failure has a plain CheckpointError, and no opinion."""
-    opinion = b""
-    if type(error) is not CheckpointError:
-        opinion = b"yes" if _is_damage(error) else b"no"
+    opinion = None if type(error) is CheckpointError else _is_damage(error)
     ranks = RankGroup(collective)
     with ranks.all_or_none():
-        opinions = set(ranks.gather(opinion)) - {b""}
-        return ranks.broadcast(b"yes" if opinions == {b"yes"} else b"no") == b"yes"
+        return bool(ranks.broadcast(set(ranks.gather(opinion)) - {None} == {True}))
 
 
 def _is_damage(error: Exception) -> bool:

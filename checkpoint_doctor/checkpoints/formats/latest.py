@@ -1,7 +1,6 @@
 """The checkpoint in a folder that a run should continue from."""
 
 import re
-import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -15,6 +14,7 @@ from ...base.errors import (
     UsageError,
     is_failed_read,
 )
+from ...base.host import distributed_rank
 from ...base.text import listing
 from ...base.warn import warn
 from ..index import Index
@@ -185,9 +185,7 @@ def _not_passed_over(item: _Candidate) -> tuple[str, list[str]]:
     """Going back would lose work that is still there, and on one rank alone it would split the job."""
     assert item.obstacle is not None
     message = f"{item.fault} It may be the latest checkpoint, so it is not passed over. To go back, move it away."
-    distributed = sys.modules.get("torch.distributed")
-    has_ranks = distributed is not None and distributed.is_available() and distributed.is_initialized()
-    if item.obstacle is TooNewError or not has_ranks:
+    if item.obstacle is TooNewError or not distributed_rank():
         raise item.obstacle(message)
     # The other ranks may have read it, and would wait for this one. safe_resume tries again, and raises on all.
     return item.path, [message]

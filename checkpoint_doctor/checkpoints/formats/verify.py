@@ -30,7 +30,7 @@ class Verification:
         return [name for name in self.with_inf if name.endswith(_TRAINED_NAMES)]
 
 
-def verify_data(index: Index, values: bool = True, advance: Callable[[int], None] | None = None) -> Verification:
+def verify_data(index: Index, advance: Callable[[int], None] | None = None) -> Verification:
     result = Verification()
     views: dict[Storage, _Views] = {}
     for path, tensor in dense_tensors(index.root):
@@ -54,7 +54,7 @@ def verify_data(index: Index, values: bool = True, advance: Callable[[int], None
             with opened(storages[0].source) as file:
                 plan_reads(file, raw_ranges(storages))
                 for storage in storages:
-                    _verify_storage(file, unpacked[storage], result, values, advance)
+                    _verify_storage(file, unpacked[storage], result, advance)
         except DamagedError:
             # The file changed, so what was read of it proves nothing.
             result.corrupt += [unpacked[storage][0][0] for storage in storages]
@@ -78,9 +78,7 @@ def _read_together(storages: list[Storage]) -> list[list[Storage]]:
     return list(by_source.values())
 
 
-def _verify_storage(
-    file: OpenFile, named: _Views, result: Verification, values: bool, advance: Callable[[int], None] | None
-) -> None:
+def _verify_storage(file: OpenFile, named: _Views, result: Verification, advance: Callable[[int], None] | None) -> None:
     # Imported here because NumPy alone would double the time that a plain inspect takes.
     from zlib_ng.zlib_ng import crc32
 
@@ -92,7 +90,7 @@ def _verify_storage(
     try:
         for chunk in storage_chunks(file, storage):
             checksum = crc32(chunk, checksum)
-            for name, has_nan in scan_chunk(chunk, start, named, storage.big_endian) if values else ():
+            for name, has_nan in scan_chunk(chunk, start, named, storage.big_endian):
                 (result.with_nan if has_nan else result.with_inf).append(name)
             start += len(chunk)
             if advance:

@@ -66,9 +66,9 @@ def restore(states: States, generators: Generators) -> None:
     """A state for which there is no generator, or one of another kind, is passed over."""
     known = {name: generator for names, generator in generators.items() for name in names}
     for name, state in states.items():
-        generator = known[name] if name in known else _global(name)
+        generator = known[name] if name in known else global_generator(name)
         if generator is not None and _kind(state) == _kind(_state_of(generator)):
-            _set_state(generator, state)
+            set_state(generator, _as_given(state))
 
 
 def is_global(name: str) -> bool:
@@ -83,7 +83,7 @@ def is_just_seeded(state: State) -> bool:
     return bool((state[1][-1] if isinstance(state, tuple) else state["state"].get("pos")) == _TWISTER_WORDS)
 
 
-def _global(name: str) -> Any:
+def global_generator(name: str) -> Any:
     if name == "numpy":
         return importlib.import_module("numpy.random").mtrand._rand
     gpus = {f"cuda:{number}": generator for number, generator in enumerate(torch.cuda.default_generators)}
@@ -94,25 +94,42 @@ def _kind(state: State) -> object:
     return state["bit_generator"] if isinstance(state, dict) else (type(state), len(state))
 
 
-def _state_of(generator: Any) -> State:
+def generator_classes() -> tuple[type, ...]:
+    numpy_random = sys.modules.get("numpy.random")
+    of_numpy = (numpy_random.Generator, numpy_random.RandomState) if numpy_random else ()
+    return (torch.Generator, random.Random, *of_numpy)
+
+
+def get_state(generator: Any) -> Any:
+    """As its own library gives it."""
     if isinstance(generator, torch.Generator):
-        state = generator.get_state()
-        return ctypes.string_at(state.data_ptr(), state.numel())
+        return generator.get_state()
     if isinstance(generator, random.Random):
         return generator.getstate()
-    is_new_style = hasattr(generator, "bit_generator")
-    return _without_arrays(generator.bit_generator.state if is_new_style else generator.get_state(legacy=False))
+    return generator.bit_generator.state if hasattr(generator, "bit_generator") else generator.get_state(legacy=False)
 
 
-def _set_state(generator: Any, state: State) -> None:
-    if isinstance(generator, torch.Generator):
-        generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
-    elif isinstance(generator, random.Random):
-        generator.setstate(state)
+def set_state(generator: Any, state: Any) -> Any:
+    """Returns the generator."""
+    if isinstance(generator, random.Random):
+        generator.setstate((state[0], tuple(state[1]), state[2]))
     elif hasattr(generator, "bit_generator"):
-        generator.bit_generator.state = _with_arrays(state)
+        generator.bit_generator.state = state
     else:
-        generator.set_state(_with_arrays(state))
+        generator.set_state(state)
+    return generator
+
+
+def _state_of(generator: Any) -> State:
+    state = get_state(generator)
+    if isinstance(state, torch.Tensor):
+        return ctypes.string_at(state.data_ptr(), state.numel())
+    return _without_arrays(state)
+
+
+def _as_given(state: State) -> Any:
+    """As `get_state` gave it."""
+    return torch.frombuffer(bytearray(state), dtype=torch.uint8) if isinstance(state, bytes) else _with_arrays(state)
 
 
 def _without_arrays(state: Any) -> State:
@@ -131,14 +148,9 @@ def _with_arrays(state: State) -> Any:
 
 def find(roots: Iterable[tuple[str, object]]) -> Generators:
     """The generator objects that are near these, by their paths. It runs none of the objects' code."""
-    numpy_random = sys.modules.get("numpy.random")
-    kinds = (
-        torch.Generator,
-        random.Random,
-        *((numpy_random.Generator, numpy_random.RandomState) if numpy_random else ()),
-    )
-    globals_ = [torch.default_generator, *torch.cuda.default_generators, _global("python")]
-    left_out = {id(item) for item in (*globals_, *([_global("numpy")] if numpy_random else ()))}
+    kinds, has_numpy = generator_classes(), "numpy.random" in sys.modules
+    globals_ = [torch.default_generator, *torch.cuda.default_generators, global_generator("python")]
+    left_out = {id(item) for item in (*globals_, *([global_generator("numpy")] if has_numpy else ()))}
     found: dict[int, tuple[Any, list[str]]] = {}
     queue = collections.deque((name, value, 0) for name, value in roots)
     seen: set[int] = set()
@@ -218,7 +230,7 @@ def _from_text(text: str) -> State:
         random.Random().setstate(state)
     elif isinstance(state, bytes):
         if len(state) > _MOST_GPU_STATE_BYTES:
-            _set_state(torch.Generator(), state)
+            set_state(torch.Generator(), _as_given(state))
     elif (kind := state["bit_generator"]) in BIT_GENERATORS:
         if not 0 <= state["state"].get("pos", 0) <= _TWISTER_WORDS:
             raise ValueError("not a generator's state")

@@ -1,4 +1,4 @@
-"""The random generators of Python, NumPy, torch and CUDA."""
+"""Random generators in the form that a checkpoint keeps them."""
 
 import copy
 import random
@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from .generator_states import BIT_GENERATORS
+from ...base.errors import MismatchError
+from .generator_states import BIT_GENERATORS, get_state, set_state
 
 Generator = torch.Generator | np.random.Generator | np.random.RandomState | random.Random
 
@@ -18,27 +19,6 @@ def capture(device: torch.device | None, one_gpu: bool) -> dict[str, Any]:
     if torch.cuda.is_initialized():
         state["cuda"] = torch.cuda.get_rng_state(device or "cuda") if one_gpu else torch.cuda.get_rng_state_all()
     return state
-
-
-def get_state(generator: Generator) -> object:
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    if isinstance(generator, np.random.RandomState):
-        return generator.get_state(legacy=False)
-    if isinstance(generator, random.Random):
-        return generator.getstate()
-    return generator.get_state()
-
-
-def with_state(generator: Generator, state: Any) -> Generator:
-    """Sets the generator's state, and returns the generator."""
-    if isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = state
-    elif isinstance(generator, random.Random):
-        generator.setstate((state[0], tuple(state[1]), state[2]))
-    else:
-        generator.set_state(state)
-    return generator
 
 
 def bit_generator_for(state: dict[str, Any]) -> np.random.BitGenerator:
@@ -52,11 +32,11 @@ def bit_generator_for(state: dict[str, Any]) -> np.random.BitGenerator:
 class StatefulGenerator:
     """Gives a generator the two methods by which any object is saved and restored."""
 
-    def __init__(self, generator: Generator) -> None:
-        self.generator = generator
+    def __init__(self, name: str, generator: Generator) -> None:
+        self._name, self._generator = name, generator
 
     def state_dict(self) -> dict[str, object]:
-        return {"generator_state": get_state(self.generator)}
+        return {"generator_state": get_state(self._generator)}
 
     def load_state_dict(self, state: object) -> None:
         """Also takes the bare state, which is what a script saves by itself."""
@@ -64,10 +44,16 @@ class StatefulGenerator:
             state = state["generator_state"]
         elif isinstance(state, Generator):
             state = get_state(state)
-        with_state(self.generator, state)
+        set_state(self._generator, state)
 
-    def spare(self) -> "StatefulGenerator":
-        """Another of the same kind, on which a state can be tried."""
-        if isinstance(self.generator, torch.Generator):
-            return StatefulGenerator(torch.Generator(self.generator.device))
-        return StatefulGenerator(copy.deepcopy(self.generator))
+    def check(self, state: object) -> None:
+        """Raises if it is not the state of a generator like this one. It is tried on another of the same kind."""
+        own = self._generator
+        spare = torch.Generator(own.device) if isinstance(own, torch.Generator) else copy.deepcopy(own)
+        try:
+            StatefulGenerator(self._name, spare).load_state_dict(state)
+        except (TypeError, ValueError, LookupError, OverflowError, RuntimeError) as error:
+            raise MismatchError(
+                f"What was saved is not the state of a generator like {self._name} ({error}). Make it of the same "
+                "kind, and on the same kind of device, as when saved."
+            ) from None

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from ..index import Placeholder
-from .generators import with_state
+from .generator_states import set_state
 
 _NUMPY_CODE = re.compile(r"[<>|=]?[biufcSU]\d{1,6}")
 _TYPES = {f"builtins.{cls.__name__}": cls for cls in (dict, list, set, tuple, int, float, bool, str)}
@@ -133,7 +133,7 @@ REBUILDERS: dict[str, Callable[[Placeholder], object]] = {
     "collections.defaultdict": _default_dict,
     "collections.deque": _deque,
     "numpy.dtype": lambda saved: numpy_dtype(saved.state[1] + saved.args[0]),
-    "random.Random": lambda saved: with_state(random.Random(), saved.state),
+    "random.Random": lambda saved: set_state(random.Random(), saved.state),
     "torch._C.Generator": _torch_generator,
     "torch.serialization._get_layout": _called(_layout),
     "torch.device": _called(torch.device),

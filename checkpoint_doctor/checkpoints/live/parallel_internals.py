@@ -15,7 +15,7 @@ from torch import nn
 
 from ...base.errors import UsageError
 from ..keys import unwrapped
-from .torch_internals import has_extra_state, may_excuse_keys, may_read_values
+from .torch_internals import has_extra_state, may_excuse_keys, may_read_values, optimized_parameters
 
 _FSDP1 = "torch.distributed.fsdp"
 _ZERO = "torch.distributed.optim.zero_redundancy_optimizer"
@@ -79,16 +79,12 @@ def zero_local_optimizer(zero: Any) -> torch.optim.Optimizer:
 def zero_own_state(zero: Any) -> dict[str, Any]:
     """What a consolidated state dict would be, with only this rank's entries. It is never stale, as that one may be."""
     local = zero_local_optimizer(zero)
-    numbers = {param: number for number, param in enumerate(_parameters(zero))}
-    renumbered = dict(enumerate(numbers[param] for param in _parameters(local)))
+    numbers = {param: number for number, param in enumerate(optimized_parameters(zero))}
+    renumbered = dict(enumerate(numbers[param] for param in optimized_parameters(local)))
     state = {renumbered.get(key, key): entry for key, entry in local.state_dict()["state"].items()}
     # A scheduler changes the outer groups, and the local ones follow only at the next step.
     groups = [{**group, "params": [numbers[param] for param in group["params"]]} for group in zero.param_groups]
     return {"state": state, "param_groups": groups}
-
-
-def _parameters(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
-    return [param for group in optimizer.param_groups for param in group["params"]]
 
 
 def follow_local_loads(zero: Any) -> None:

@@ -23,7 +23,8 @@ from ..formats.pickles.tensor_calls import sizes
 from ..formats.weights_only import MOST_INT_BITS
 from ..index import CompoundTensor
 from ..tree import walk
-from .generators import bit_generator_for, get_state, with_state
+from .generator_states import get_state, set_state
+from .generators import bit_generator_for
 from .known_objects import local_path_class, numpy_array, numpy_dtype, torch_version
 from .rebuilding import own_attributes, qualified_name, runs_code_when_rebuilt
 from .torch_internals import is_dtensor, wraps_tensors
@@ -109,19 +110,19 @@ _KINDS |= {
     "torch-generator": (
         torch.Generator,
         lambda value: [value.device, value.get_state()],
-        lambda value: with_state(torch.Generator(value[0]), value[1]),
+        lambda value: set_state(torch.Generator(value[0]), value[1]),
     ),
     "numpy-generator": (
         np.random.Generator,
         _pack_numpy_generator,
-        lambda state: with_state(np.random.Generator(bit_generator_for(state)), state),
+        lambda state: set_state(np.random.Generator(bit_generator_for(state)), state),
     ),
     "numpy-random-state": (
         np.random.RandomState,
         _pack_numpy_generator,
-        lambda state: with_state(np.random.RandomState(bit_generator_for(state)), state),
+        lambda state: set_state(np.random.RandomState(bit_generator_for(state)), state),
     ),
-    "python-random": (random.Random, get_state, lambda state: with_state(random.Random(), state)),
+    "python-random": (random.Random, get_state, lambda state: set_state(random.Random(), state)),
 }
 _KIND_OF = {cls: kind for kind, (cls, _, _) in _KINDS.items()}
 # The value of these kinds is [the class's name, its contents]. Each has a test of whether a class is of that kind.

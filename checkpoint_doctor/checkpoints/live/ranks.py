@@ -1,17 +1,20 @@
-"""Keeping ranks in step, so that a failure on one raises on all, and passing bytes between them.
+"""Keeping ranks in step, so that a failure on one raises on all, and passing plain values between them.
 
 This goes through the process group's key-value store. A collective would allocate on a GPU, and on cuda:0 for a rank
 that has not set its device. It would also mix with training's own collectives when it is made from a thread.
 """
 
+import json
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
 
 from ...base.errors import CheckpointError
+from ...base.host import rank_and_world_size
 from ...base.text import listing
 from ...base.ticker import Ticker
 from ...base.warn import warn
@@ -32,12 +35,11 @@ class RankGroup:
     """The ranks that make one call together. Every rank uses the same methods in the same order.
 
     The call's keys lie under a number that no other call in this store has had, and are deleted once they are read.
+    Values pass as JSON, so a dataclass arrives as a dict, and a tuple as a list.
     """
 
     def __init__(self, collective: bool) -> None:
-        running = dist.is_available() and dist.is_initialized()
-        self.rank = dist.get_rank() if running else 0
-        self.world_size = dist.get_world_size() if running else 1
+        self.rank, self.world_size = rank_and_world_size()
         self.together = collective and self.world_size > 1
         self.writes = self.rank == 0 or not self.together
         self._call: Store | None = None
@@ -92,15 +94,17 @@ class RankGroup:
 
     def first(self, text: str) -> str:
         """The lowest rank's text that is not empty, on every rank."""
-        texts = self.gather(text.encode(errors="replace"))
-        return self.broadcast(next(filter(None, texts), b"")).decode()
+        return str(self.broadcast(next(filter(None, self.gather(text)), "")))
 
     def own_store(self) -> "Store":
         """A store that these ranks share with no other call, for keys that they set without meeting."""
         return self._store()
 
-    def gather(self, payload: bytes) -> list[bytes]:
-        """Every rank's payload on the rank that writes, and nothing on the others."""
+    def gather(self, value: object) -> list[Any]:
+        """Every rank's value on the rank that writes, and nothing on the others."""
+        return list(map(json.loads, self.gather_bytes(_encoded(value))))
+
+    def gather_bytes(self, payload: bytes) -> list[bytes]:
         if not self.together:
             return [payload]
         prefix = f"{self._meetings}/from"
@@ -110,33 +114,30 @@ class RankGroup:
         self._meet()
         return [payload, *(self._take(f"{prefix} {rank}") for rank in range(1, self.world_size))]
 
-    def scatter(self, payloads: list[bytes]) -> bytes:
-        """This rank's payload, out of the list that the writing rank gives. The others give an empty list."""
-        if not self.together:
-            return payloads[0]
+    def scatter(self, values: Sequence[object]) -> Any:
+        """This rank's value, out of the list that the writing rank gives. The others give an empty list."""
         prefix = f"{self._meetings}/to"
-        if self.writes:
-            self._hand_over({f"{prefix} {rank}": payloads[rank] for rank in range(1, self.world_size)})
-            return payloads[0]
-        self._meet()
-        return self._take(f"{prefix} {self.rank}")
+        if not self.writes:
+            self._meet()
+            return json.loads(self._take(f"{prefix} {self.rank}"))
+        if self.together:
+            self._hand_over({f"{prefix} {rank}": _encoded(values[rank]) for rank in range(1, self.world_size)})
+        return json.loads(_encoded(values[0]))
 
-    def broadcast(self, payload: bytes) -> bytes:
-        """The writing rank's payload, on every rank."""
-        if not self.together:
-            return payload
-        key = f"{self._meetings}/to all"
+    def broadcast(self, value: object) -> Any:
+        """The writing rank's value, on every rank."""
+        key, payload = f"{self._meetings}/to all", _encoded(value)
         if not self.writes:
             self._meet()
             payload = self._read(key)
             self._meet()
-            return payload
-        self._hand_over({key: payload})
-        try:
-            self._meet()
-        finally:
-            self._delete(key)
-        return payload
+        elif self.together:
+            self._hand_over({key: payload})
+            try:
+                self._meet()
+            finally:
+                self._delete(key)
+        return json.loads(payload)
 
     def _store(self) -> "Store":
         if self._call is None:
@@ -302,6 +303,10 @@ class RankGroup:
         payload = self._read(key)
         self._delete(key)
         return payload
+
+
+def _encoded(value: object) -> bytes:
+    return json.dumps(value, default=asdict).encode()
 
 
 def _named(ranks: set[int]) -> str:

@@ -15,6 +15,7 @@ from ..index import Role
 from ..keys import unwrapped
 from .generators import Generator, StatefulGenerator
 from .loaders.stateful import StatefulLoader
+from .torch_internals import optimized_parameters
 
 _INNER = {
     ("accelerate", "AcceleratedOptimizer"): "optimizer",
@@ -56,7 +57,7 @@ def targets_of(objects: dict[Role, Any], others: object, keys: dict[Role, Any] |
         raise UsageError('others must be a dict from names to objects, such as {"ema": ema}.')
     for name, live in (others or {}).items():
         if isinstance(live, Generator):
-            targets.append(Target(name, "other", StatefulGenerator(live), from_others=True))
+            targets.append(Target(name, "other", StatefulGenerator(name, live), from_others=True))
         elif isinstance(live, torch.utils.data.DataLoader) and not hasattr(live, "load_state_dict"):
             targets.append(Target(name, "other", StatefulLoader(name, live), from_others=True))
         elif live is not None:
@@ -106,9 +107,7 @@ def buffer_names(targets: list[Target]) -> set[str]:
 
 
 def parameters_of(target: Target) -> Iterator[torch.Tensor]:
-    if isinstance(target.live, torch.nn.Module):
-        return target.live.parameters()
-    return (param for group in getattr(target.live, "param_groups", []) for param in group["params"])
+    return target.live.parameters() if isinstance(target.live, nn.Module) else iter(optimized_parameters(target.live))
 
 
 def cuda_device(targets: list[Target]) -> torch.device | None:

@@ -103,6 +103,17 @@ def is_state_dict_frame(frame: types.FrameType) -> bool:
     return frame.f_code is inspect.unwrap(torch.optim.Optimizer.state_dict).__code__
 
 
+def optimized_parameters(optimizer: object) -> list[torch.Tensor]:
+    """In the order by which a state dict numbers them. Anything but an optimizer has none."""
+    return [param for group in getattr(optimizer, "param_groups", ()) for param in group["params"]]
+
+
+def last_values(tensor: torch.Tensor, count: int) -> torch.Tensor:
+    """A copy of the end of its last row. It does not wait for a GPU."""
+    row = tensor[(-1,) * (tensor.dim() - 1)] if tensor.dim() else tensor[None]
+    return row[-count:].clone(memory_format=torch.contiguous_format)
+
+
 def local_part(tensor: torch.Tensor) -> torch.Tensor:
     """A DTensor's shard, with no dispatch and no communication. Any other tensor as it is."""
     return getattr(tensor, "_local_tensor", tensor)

@@ -16,7 +16,7 @@ from .models.adapters import comes_with_another
 from .models.step import ModelStep
 from .optimizers.step import OptimizerStep
 from .salvage import require_whole
-from .stateful import GeneratorStep, LoaderStep, StatefulStep, is_enabled
+from .stateful import SmallStep, StatefulStep, is_enabled
 
 
 def named_paths(job: Job, targets: list[Target]) -> set[KeyPath]:
@@ -71,10 +71,8 @@ def _step(job: Job, target: Target, section: Section) -> Step:
         return ModelStep(job, target.name, target.live, section)
     if target.role == "optimizer":
         return OptimizerStep(job, target.name, target.live, section)
-    if isinstance(target.live, StatefulGenerator):
-        return GeneratorStep(job, target.name, target.live, section)
-    if isinstance(target.live, StatefulLoader):
-        return LoaderStep(job, target.name, target.live, section)
+    if isinstance(target.live, StatefulGenerator | StatefulLoader):
+        return SmallStep(job, target.name, target.live, section)
     return StatefulStep(job, target.name, target.live, section)
 
 

@@ -13,6 +13,7 @@ from ...base.text import listing
 from ..formats.sections.roles import RNG_NAME, section_at
 from ..formats.sections.state_dicts import rng_kind
 from ..index import SavedTensor, Section, dotted, key_text
+from ..live.generator_states import global_generator, set_state
 from ..live.ranks import RankGroup
 from ..live.targets import Target, cuda_device, parameters_of
 from ..tree import as_mapping, named_children, storages
@@ -64,20 +65,17 @@ class RngStep:
         self.states = self.job.loader().load("rng", self.saved)
         try:
             # Tried on private generators first, so that a bad state is found before anything is changed.
-            self._set(random.Random(), np.random.RandomState(), torch.Generator())
+            self._set({"python": random.Random(), "numpy": np.random.RandomState(), "torch": torch.Generator()})
         except (TypeError, ValueError, LookupError, AttributeError, OverflowError, RuntimeError) as error:
             raise MismatchError(f"The checkpoint's RNG state cannot be restored ({error}). Pass rng=False.") from None
 
-    def _set(self, python: Any, numpy: Any, generator: torch.Generator) -> None:
-        if state := self.states.get("python"):
-            python.setstate((state[0], tuple(state[1]), state[2]))
-        if state := self.states.get("numpy"):
-            numpy.set_state(state if isinstance(state, dict) else tuple(state))
-        if "torch" in self.states:
-            generator.set_state(self.states["torch"])
+    def _set(self, generators: dict[str, object]) -> None:
+        for name, generator in generators.items():
+            if (state := self.states.get(name)) is not None:
+                set_state(generator, state)
 
     def apply(self) -> None:
-        self._set(random, np.random, torch.default_generator)
+        self._set({name: global_generator(name) for name in ("python", "numpy", "torch")})
         cuda = self.states.get("cuda")
         if cuda is not None and torch.cuda.is_available():
             if isinstance(cuda, torch.Tensor):

@@ -10,8 +10,8 @@ from ...base.errors import MismatchError
 from ...base.text import counted, listing
 from ..index import Section
 from ..live.generators import StatefulGenerator
-from ..live.loader_internals import continue_without_drawing, is_stateful_loader
 from ..live.loaders.stateful import StatefulLoader
+from ..live.loaders.torchdata_internals import continue_without_drawing, is_stateful_loader
 from ..live.rebuilding import own_attributes
 from ..live.targets import unwrap
 from ..tree import storages
@@ -116,33 +116,16 @@ class StatefulStep:
             continue_without_drawing(self.target, self.name)
 
 
-class GeneratorStep:
-    def __init__(self, job: Job, name: str, target: StatefulGenerator, section: Section) -> None:
+class SmallStep:
+    """For a generator or a plain data loader. Its state is small, and is loaded at once to see whether it fits."""
+
+    def __init__(self, job: Job, name: str, target: StatefulGenerator | StatefulLoader, section: Section) -> None:
         self.target = target
         self.state = job.loader(job.receiver(name, section.node, tuple)).load(section.key, section.node)
-        try:
-            target.spare().load_state_dict(self.state)
-        except (TypeError, ValueError, LookupError, OverflowError, RuntimeError) as error:
-            raise MismatchError(
-                f"{section.label} is not the state of a generator like {name} ({error}). Make it of the same kind, "
-                "and on the same kind of device, as when saved."
-            ) from None
+        target.check(self.state)
 
     def prepare(self) -> None:
-        """The state is small, and was loaded to see whether it fits."""
-
-    def apply(self) -> None:
-        self.target.load_state_dict(self.state)
-
-
-class LoaderStep:
-    def __init__(self, job: Job, name: str, target: StatefulLoader, section: Section) -> None:
-        self.target = target
-        self.state = job.loader(job.receiver(name, section.node, tuple)).load(section.key, section.node)
-        target.checked(self.state)
-
-    def prepare(self) -> None:
-        """The state is small, and was loaded to see whether it fits."""
+        pass
 
     def apply(self) -> None:
         self.target.load_state_dict(self.state)

@@ -3,9 +3,8 @@
 Rank 0 sends the digest of each of its entries. Every rank answers with where it differs, and rank 0 decides.
 """
 
-import json
 import math
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -67,7 +66,7 @@ def agree(own: RankState, ranks: RankGroup) -> Agreement:
     digests = {name: _digests(section) for name, section in own.sections.items()}
     shards = {name: _shards(section, ranks.world_size) for name, section in own.sections.items()}
     extras = {key: digest(value) for key, value in own.extras.items()}
-    first_digests, first_extras = json.loads(ranks.broadcast(_encoded([digests, extras])))
+    first_digests, first_extras = ranks.broadcast([digests, extras])
 
     answers = {}
     for name, section in own.sections.items():
@@ -75,10 +74,9 @@ def agree(own: RankState, ranks: RankGroup) -> Agreement:
         differing = [key for key, value in digests[name].entries.items() if first.entries.get(key) != value]
         is_small = not section.is_sharded and _tensor_bytes(section.state) <= SMALL_BYTES
         answers[name] = _Answer(digests[name].outline == first.outline, differing, is_small, shards[name])
-    gathered = [json.loads(raw) for raw in ranks.gather(_encoded(answers))]
+    gathered = ranks.gather(answers)
 
-    decided = _decide(own, gathered) if ranks.writes else []
-    agreement = Agreement(**json.loads(ranks.scatter([_encoded(item) for item in decided])))
+    agreement = Agreement(**ranks.scatter(_decide(own, gathered) if ranks.writes else []))
     agreement.own_extras = [key for key, value in extras.items() if first_extras.get(key) != value]
     return agreement
 
@@ -86,10 +84,6 @@ def agree(own: RankState, ranks: RankGroup) -> Agreement:
 def is_shard(section: SectionState, path: KeyPath, leaf: object) -> bool:
     """Whether each rank has only its own part of this entry, or may lack it."""
     return is_dtensor(leaf) or (section.is_partitioned and path[0] == "state")
-
-
-def _encoded(message: object) -> bytes:
-    return json.dumps(message, default=asdict).encode()
 
 
 def _digests(section: SectionState) -> _Digests:

@@ -4,15 +4,15 @@ import functools
 import signal
 import sys
 import threading
-from collections.abc import Iterator
 from types import CodeType, FrameType
 
 import torch
 
 from ...base.errors import UsageError
+from ...base.frames import frames
 from ...base.warn import warn
 from ..live.targets import Target, parameters_of
-from ..live.torch_internals import is_plain_strided, local_part
+from ..live.torch_internals import is_plain_strided, local_part, optimized_parameters
 from ..tensors.reading import Reader, Run, run_of
 from ..threads import THREAD_NAME
 
@@ -40,7 +40,7 @@ class ConcurrentUpdateCheck:
 
     def __init__(self, targets: list[Target]) -> None:
         self._targets = targets
-        own_frames = list(_frames_from(sys._getframe()))
+        own_frames = list(frames())
         in_handler = not _handler_codes().isdisjoint(frame.f_code for frame in own_frames)
         for frame in filter(self._is_stepping, own_frames):
             # A closure may save on purpose. Under Lightning, all of training_step runs inside one.
@@ -81,7 +81,7 @@ class ConcurrentUpdateCheck:
 
     def _refuse_other_steps(self) -> None:
         for thread, top in sys._current_frames().items():
-            if thread != threading.get_ident() and any(map(self._is_stepping, _frames_from(top))):
+            if thread != threading.get_ident() and any(map(self._is_stepping, frames(top))):
                 raise UsageError(_FROM_A_THREAD)
 
     def _is_stepping(self, frame: FrameType) -> bool:
@@ -95,7 +95,7 @@ class ConcurrentUpdateCheck:
         optimizer = frame.f_locals.get("self")
         if not isinstance(optimizer, torch.optim.Optimizer):
             return False
-        updated = {id(param) for group in optimizer.param_groups for param in group["params"]}
+        updated = set(map(id, optimized_parameters(optimizer)))
         return any(id(param) in updated for target in self._targets for param in parameters_of(target))
 
 
@@ -107,12 +107,6 @@ def sampled(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
 
 def _weights_of(target: Target) -> list[torch.Tensor]:
     return [weight for weight in parameters_of(target) if not torch.nn.parameter.is_lazy(weight)]
-
-
-def _frames_from(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
 
 
 def _handler_codes() -> set[CodeType | None]:

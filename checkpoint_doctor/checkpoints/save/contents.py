@@ -64,7 +64,7 @@ def _gathered(parts: dict[str, Any], ranks: RankGroup) -> list[dict[str, Any]]:
     buffer = io.BytesIO()
     if not ranks.writes:
         torch.save(parts, buffer)
-    payloads = ranks.gather(buffer.getvalue())
+    payloads = ranks.gather_bytes(buffer.getvalue())
     return [parts, *(torch.load(io.BytesIO(raw), map_location="cpu", weights_only=True) for raw in payloads[1:])]
 
 

@@ -1,7 +1,6 @@
 """Whether a save writes a file or a folder, and where. Rank 0 decides, by what it finds at the path."""
 
 import io
-import json
 import os
 import re
 import secrets
@@ -71,7 +70,7 @@ def choose_destination(place: Place, own: RankState, agreement: Agreement, ranks
             )
         return None
     chosen = _choose(place, own, agreement, ranks) if ranks.writes else None
-    generation, replaces_file = json.loads(ranks.broadcast(json.dumps(chosen).encode()))
+    generation, replaces_file = ranks.broadcast(chosen)
     return Destination(place, generation, replaces_file) if generation else None
 
 

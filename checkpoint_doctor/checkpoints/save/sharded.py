@@ -7,10 +7,9 @@ They are written here because torch's own writer uses collectives, and turns Ctr
 """
 
 import contextlib
-import json
 import os
 import pickle
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import IO, Any
 
 import torch
@@ -143,8 +142,7 @@ def _write(destination: Destination, contents: Contents, ranks: RankGroup, writi
         items[(HEADER_KEY,)] = (contents.unsharded,)
     path = join(destination.data_folder, data_file_name(ranks.rank))
     written = write_items(path, items, writing) if items else []
-    reports = ranks.gather(json.dumps([asdict(item) for item in written]).encode())
-    return [[Written(**item) for item in json.loads(report)] for report in reports]
+    return [[Written(**item) for item in report] for report in ranks.gather(written)]
 
 
 def _check_all_are_there(destination: Destination, written_by_rank: list[list[Written]]) -> None:

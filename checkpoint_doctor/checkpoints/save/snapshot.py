@@ -4,7 +4,6 @@ Each section starts on its way as soon as it is collected, so the Python work is
 """
 
 import copy
-import json
 import os
 import socket
 from collections import Counter
@@ -211,7 +210,7 @@ def lack_of_room(nbytes: int, ranks: RankGroup) -> str | None:
     if ranks.world_size > 1 and not ranks.together:
         # The others on this host are not asked, and may be doing the same.
         nbytes *= ranks_on_this_host()
-    asked = [json.loads(raw) for raw in ranks.gather(json.dumps([socket.gethostname(), nbytes, free_bytes]).encode())]
+    asked = ranks.gather([socket.gethostname(), nbytes, free_bytes])
     needed: Counter[str] = Counter()
     for host, wanted, _ in asked:
         needed[host] += wanted
@@ -219,4 +218,4 @@ def lack_of_room(nbytes: int, ranks: RankGroup) -> str | None:
     for host, _, free in asked:
         if free is not None and needed[host] > _SHARE_OF_FREE_MEMORY * free:
             reason = f"{host} would need {format_size(needed[host])} more memory, and has {format_size(free)} free"
-    return ranks.broadcast(reason.encode()).decode() or None
+    return ranks.broadcast(reason) or None

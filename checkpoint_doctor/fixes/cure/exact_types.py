@@ -11,9 +11,9 @@ import re
 import sys
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
-from types import FrameType
 from typing import Any
 
+from ...base.frames import frames
 from ...base.imports import before_imports, module_namespaces, watch_imports
 from .call_sites import type_lookups
 
@@ -67,10 +67,8 @@ class ExactTypes:
             for namespace in module_namespaces():
                 self._cover(namespace)
         # A script can be run without being imported.
-        frame: FrameType | None = sys._getframe()
-        while frame is not None:
+        for frame in frames():
             self._cover(frame.f_globals)
-            frame = frame.f_back
 
     def stop(self) -> None:
         if self._before_import in before_imports:

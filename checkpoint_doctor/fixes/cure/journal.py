@@ -1,20 +1,21 @@
 """What was cured and what was left to torch, and which loads are worth a look at all."""
 
-import contextlib
 import os
-import sys
 from dataclasses import dataclass
-from types import FrameType
 from typing import Literal
 
 import torch
 
+from ...base.frames import frames, module_of
+from ...base.host import distributed_rank
 from ...base.text import MIB, format_size
+from ...base.warn import say
 
 # A smaller file is torch's alone.
 MIN_FILE_BYTES = MIB
 # Large files with no weights in them are data after this many, and copying each would slow training.
 _MAX_OTHER_FILES = 4
+_FETCHING_MODULE = "torch.utils.data._utils.fetch"
 
 
 @dataclass(frozen=True)
@@ -86,27 +87,17 @@ class Journal:
             self._say("no load needed a cure.")
 
     def _say(self, text: str) -> None:
-        if self._quiet:
-            return
-        line = "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
-        # A closed stream is no reason to fail a load.
-        with contextlib.suppress(OSError, ValueError, AttributeError):
-            sys.stderr.write(f"ckpt-doctor: {line}\n")
+        if not self._quiet:
+            say(text)
 
 
 def _is_first_rank() -> bool:
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        return torch.distributed.get_rank() == 0
-    return os.environ.get("RANK", "0") == "0"
+    joined = distributed_rank()
+    return joined[0] == 0 if joined else os.environ.get("RANK", "0") == "0"
 
 
 def is_loading_data() -> bool:
     """Whether a data set is reading a sample."""
     if torch.utils.data.get_worker_info() is not None:
         return True
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        if frame.f_code.co_name == "__getitem__" or frame.f_globals.get("__name__") == "torch.utils.data._utils.fetch":
-            return True
-        frame = frame.f_back
-    return False
+    return any(frame.f_code.co_name == "__getitem__" or module_of(frame) == _FETCHING_MODULE for frame in frames())

@@ -1,11 +1,11 @@
 """Turning the cure on and off. Importing this does not import torch, since `ckpt-doctor run` starts before that."""
 
 import atexit
-import sys
 from typing import TYPE_CHECKING, Any
 
 from ...base.imports import after_import, in_one_search
 from ...base.patches import Layer, Patches
+from ...base.warn import say
 
 if TYPE_CHECKING:
     from ..exact.hooks import Exact
@@ -81,7 +81,7 @@ def enable_for_command(speaks_at_exit: bool = True, exact: bool = False) -> None
         try:
             journal = _torch_globals().get(_JOURNAL) or _cure_torch(patches, quiet=False)
         except Exception as error:
-            sys.stderr.write(f"ckpt-doctor: every load is left to torch, because the cure failed: {error!r}\n")
+            say(f"every load is left to torch, because the cure failed: {error!r}")
             return
         if speaks_at_exit:
             from .out_of_memory import explain_out_of_memory

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from ...base.host import rank_and_world_size
 from ...base.patches import Function, Layer, Patches
 from ...checkpoints.live.loaders import following
 from ...checkpoints.live.torch_internals import not_compiled
 from .forward_passes import ForwardPasses
-from .ranks import rank_and_world_size
 from .session import Session
 
 _FILE_EVENTS = frozenset({"open", "os.rename", "os.link", "os.rmdir", "shutil.copyfile"})

@@ -5,9 +5,9 @@ import os
 from typing import NamedTuple
 
 from ...base.errors import CheckpointError
+from ...base.host import rank_and_world_size
 from ...base.text import counted
 from . import side_files
-from .ranks import rank_and_world_size
 from .record import RankRecord, Record, read_record
 from .saves import local_name_of, path_of
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ...checkpoints.live.generator_states import attributes_of
-from ...checkpoints.live.torch_internals import is_plain_strided, local_part
+from ...checkpoints.live.torch_internals import is_plain_strided, last_values, local_part
 
 _MOST_DEPTH, _MOST_ITEMS, _MOST_OBJECTS, _SAMPLED_VALUES = 5, 200, 2000, 8
 
@@ -39,7 +39,7 @@ def sample_of(state_dict: Mapping[str, Any]) -> list[torch.Tensor]:
     entry = next(reversed(state.values()), None) if isinstance(state, dict) else None
     tensors = [item for item in entry.values() if isinstance(item, torch.Tensor)] if isinstance(entry, dict) else []
     dense = [local for item in tensors if is_plain_strided(local := local_part(item)) and local.numel()]
-    return [(item[(-1,) * (item.dim() - 1)] if item.dim() else item[None])[-_SAMPLED_VALUES:].clone() for item in dense]
+    return [last_values(item, _SAMPLED_VALUES) for item in dense]
 
 
 def is_same_sample(one: list[torch.Tensor], other: list[torch.Tensor]) -> bool:

@@ -10,8 +10,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-import torch.distributed as dist
-
+from ...base.host import rank_and_world_size
 from ...base.ticker import Ticker
 from ...checkpoints.live.torch_internals import store_under
 
@@ -20,10 +19,6 @@ Packed = dict[str, Any]
 
 _LOOK_SECONDS, _LOOKS_PER_SECOND_OF_A_JOB = 0.05, 2000
 _PATIENCE_SECONDS, _POLL_SECONDS = 10.0, 0.005
-
-
-def rank_and_world_size() -> tuple[int, int]:
-    return (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else (0, 1)
 
 
 class Exchange:
@@ -37,7 +32,7 @@ class Exchange:
         # A restarted job may have the same store.
         self._put(f"record {self.rank}", None)
         self._put(f"ended {self.rank}", False)
-        self._ticker = Ticker(self._interval, self._look)
+        self._ticker = Ticker(self._interval, self._answer)
 
     def _put(self, key: str, value: object) -> None:
         with contextlib.suppress(RuntimeError):
@@ -54,9 +49,6 @@ class Exchange:
 
     def ask(self, label: Label) -> None:
         self._put("wanted", label)
-
-    def _look(self) -> None:
-        self._answer()
 
     def _answer(self) -> bool:
         """Whether one was wanted just now."""

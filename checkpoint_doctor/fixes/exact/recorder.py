@@ -8,12 +8,13 @@ from typing import Any
 
 import torch
 
+from ...base.host import rank_and_world_size
 from ...checkpoints.live.generator_states import States
 from ...checkpoints.live.loaders.following import Cursor
 from ...checkpoints.live.loaders.script_epoch import script_epoch
 from . import anchors
 from .optimizer_states import is_same_sample, optimizer_state_in, sample_of
-from .ranks import Exchange, Label, Packed, rank_and_world_size
+from .ranks import Exchange, Label, Packed
 from .record import BATCH, EXIT, SAVE, UNSURE_EXIT, Record, pack
 from .resume import Resume, mark_of_inputs
 from .saves import Save, Saves

@@ -4,9 +4,9 @@ import functools
 import sys
 from collections.abc import Iterator
 
+from ...base.frames import frames, variables_of
 from ...checkpoints.live.generator_states import Generators, States, attributes_of, capture, find, restore
-from ...checkpoints.live.loaders.script_epoch import variables_of
-from ...recording.places import frames, is_users
+from ...recording.places import is_users
 
 _CAPTURES_OF_A_STEP = 5
 _ONLY_IN_A_TABLE = (lambda table: sys.getrefcount(table[0]))({0: object()})

@@ -7,11 +7,12 @@ from typing import Any
 import torch
 
 from ...base.errors import CheckpointError
+from ...base.frames import frames, module_of
+from ...base.host import rank_and_world_size
 from ...checkpoints.live.loaders.following import Cursor
-from ...recording.places import frames
+from ...checkpoints.live.torch_internals import optimized_parameters
 from .loads import Loads, record_of
 from .optimizer_states import optimizer_state_in
-from .ranks import rank_and_world_size
 from .recorder import Recorder
 from .resume import Resume
 from .scalers import Scalers
@@ -149,10 +150,10 @@ class Session:
             return
         self._has_loaded_optimizer = True
         # safe_resume restores all this itself.
-        if any(".checkpoints.resume." in str(frame.f_globals.get("__name__")) for frame in frames()):
+        if any(".checkpoints.resume." in module_of(frame) for frame in frames()):
             return
         self.timeline.thread = threading.get_ident()
-        self.timeline.note_gpu(next((param for group in optimizer.param_groups for param in group["params"]), None))
+        self.timeline.note_gpu(next(iter(optimized_parameters(optimizer)), None))
         if not (self._resuming and load and self._resuming.name == load.shown):
             self.recorder.resume = None
             try:

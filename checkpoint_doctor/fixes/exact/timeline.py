@@ -2,15 +2,14 @@
 
 import collections
 import os
-import sys
 import threading
 import weakref
 from dataclasses import dataclass, field
-from types import FrameType
 from typing import NamedTuple
 
 import torch
 
+from ...base.frames import frames, module_of
 from ...checkpoints.live.generator_states import States, capture
 from ...checkpoints.live.loaders.following import Cursor, Followed, Progress
 from ...checkpoints.live.loaders.position import Position
@@ -244,12 +243,7 @@ def _is_over(progress: Progress) -> bool:
 
 
 def caller_of_loader() -> str:
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and (is_ours(frame.f_code.co_filename) or _is_torchs(frame)):
-        frame = frame.f_back
+    outside = (item for item in frames() if not is_ours(item.f_code.co_filename))
+    frame = next((item for item in outside if not module_of(item).startswith("torch.")), None)
     place = f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_code.co_name}" if frame else ""
     return place if torch.is_grad_enabled() else f"{place} without gradients"
-
-
-def _is_torchs(frame: FrameType) -> bool:
-    return str(frame.f_globals.get("__name__")).startswith("torch.")

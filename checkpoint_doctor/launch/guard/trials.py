@@ -10,10 +10,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from ...base.errors import RunError, UnguardedError, UsageError
+from ...base.file_copies import copy_tree, remove_tree
 from ...base.results import TrialsResult
-from ...base.secrets import hide_in_log
 from ...recording.guard_plan import GUARD_VARIABLE, TRIAL_MARK, GuardPlan, Level, Refusal
-from ..children import WHOLE_COMMAND, Start
+from ..children import Start, cannot_run
 from ..start_up_hook import with_start_up_hook
 from .caches import find_caches
 from .programs import LAUNCHERS, STORAGE_CLIENTS, refusing_code
@@ -105,15 +105,13 @@ class Guard:
             raise UsageError(explain_launcher(name))
         program = os.path.join(cwd, command[0]) if os.path.dirname(command[0]) else command[0]
         if not shutil.which(program, path=environment.get("PATH", os.defpath)):
-            raise UsageError(f"Cannot run {hide_in_log(command[0])!r}: no such program. {WHOLE_COMMAND}")
+            raise cannot_run(command[0], cwd=cwd)
         caches, variables = find_caches(environment, self.scratch, cwd)
         plan = self._plan(os.path.realpath(folder), caches)
         self.start_ups += 1
         try:
             os.mkdir(plan.overlay)
             if starts_from and os.path.exists(starts_from):
-                from ...base.file_copies import copy_tree
-
                 copy_tree(starts_from, plan.overlay)
             with self._entered(plan, command, self._environment(plan, command, environment) | variables, cwd) as trial:
                 yield trial
@@ -186,8 +184,6 @@ def remove_changes(*folders: str) -> None:
     """The kernel leaves folders there that even their owner may not list."""
     for folder in folders:
         if os.name == "posix":
-            from ...base.file_copies import remove_tree
-
             remove_tree(folder)
         else:
             shutil.rmtree(folder, ignore_errors=True)

@@ -9,7 +9,6 @@ import json
 import os
 import secrets
 import socket
-import sys
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -21,6 +20,7 @@ from ...base.errors import CheckpointError, RunError, UsageError
 from ...base.results import TrialsResult
 from ...base.secrets import hide_in_log
 from ...base.text import clip, listing
+from ...base.warn import say
 from ...recording.events import Setup
 from ...recording.node_events import ANOTHER_NODE_FAILED, Node
 from ...recording.reader import Recording, is_recording, joined, read_recording, repeated_ranks
@@ -110,7 +110,7 @@ class Nodes:
         path = f"{stem}.node{f'-{socket.gethostname()}' if number is None else number}{suffix}"
         if os.path.lexists(path) and not is_recording(path):
             raise UsageError(f"This node's recording would overwrite {path}. Choose another --output, or delete it.")
-        _tell(f"this node's recording is {path}.")
+        say(f"this node's recording is {path}.")
         return path
 
     @contextlib.contextmanager
@@ -151,7 +151,7 @@ class Nodes:
                 if failures and not self._failure_heard_at:
                     self._failure_heard_at = time.monotonic()
                     if self._is_real_run:
-                        _tell(f"the command failed on {self._name(min(failures))}: {failures[min(failures)]}")
+                        say(f"the command failed on {self._name(min(failures))}: {failures[min(failures)]}")
                 self._raise_if_one_left(set(range(link.nodes)))
         if not self._failure_heard_at or time.monotonic() - self._failure_heard_at < _GRACE_SECONDS:
             return None
@@ -201,7 +201,7 @@ class Nodes:
             )
         with self._or_alone(), self.all_or_none():
             key = users_key(self._environment)
-            tell = (lambda _: None) if self._is_real_run else _tell
+            tell = (lambda _: None) if self._is_real_run else say
             self._link = Meeting(job, key, _REAL_RUN_SECONDS if self._is_real_run else seconds, tell).hold()
             self._job, self._rounds = job, 0
             names = [text.split() for text in self._exchange(f"{socket.gethostname()} {secrets.token_hex(8)}").values()]
@@ -300,7 +300,3 @@ def _unpacked(text: str, scratch: str, working_folder: str) -> tuple[Recording, 
         with open(path := os.path.join(place, "node.jsonl"), "w", encoding="utf-8") as file:
             file.write(events.replace(theirs, ours))
         return read_recording(path), log
-
-
-def _tell(text: str) -> None:
-    print(f"ckpt-doctor: {text}", file=sys.stderr, flush=True)

@@ -1,7 +1,4 @@
-"""A torch.distributed.checkpoint folder: a pickled `.metadata`, and data files that are many small zips end to end.
-
-`param_groups.<parameter>.<setting>`, all in one dict.
-"""
+"""A torch.distributed.checkpoint folder: a pickled `.metadata`, and data files that are many small zips end to end."""
 
 import functools
 import operator
@@ -159,6 +156,7 @@ def _lift_first_rank(index: Index) -> None:
 class FlatOptimizer(dict[str, Any]):
     """The ordinary state dict that a flat one stands for.
 
+    A flat one has the keys `state.<parameter>.<name>` and `param_groups.<parameter>.<setting>`, all in one dict.
     The file does not say where one group ends, so neighbours that have the same settings are taken to be one group.
     """
 

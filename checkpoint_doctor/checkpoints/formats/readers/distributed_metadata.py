@@ -1,7 +1,4 @@
-"""The metadata of a torch.distributed.checkpoint folder: which entries there are, and where their bytes lie.
-
-all that is not sharded.
-"""
+"""The metadata of a torch.distributed.checkpoint folder: which entries there are, and where their bytes lie."""
 
 import re
 import zlib

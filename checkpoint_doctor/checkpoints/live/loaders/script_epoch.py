@@ -1,9 +1,8 @@
 """Which epoch the script believes it is in. A loop that moves on to the next one must get all of that one's batches."""
 
 import inspect
-import sys
-from types import FrameType
-from typing import Any
+
+from ....base.frames import frames, module_of, variables_of
 
 _NAMES = ("epoch", "epoch_idx", "epoch_index", "epoch_num", "current_epoch", "cur_epoch", "ep", "e")
 _OURS = __name__.partition(".")[0]
@@ -11,10 +10,9 @@ _OURS = __name__.partition(".")[0]
 
 def script_epoch() -> int | None:
     """Going by the running functions' variables. An argument counts last, since a save is often given `epoch + 1`."""
-    frame: FrameType | None = sys._getframe(1)
     argument = None
-    while frame is not None:
-        code, package = frame.f_code, str(frame.f_globals.get("__name__")).partition(".")[0]
+    for frame in frames():
+        code, package = frame.f_code, module_of(frame).partition(".")[0]
         names = (*code.co_varnames, *code.co_cellvars) if code.co_flags & inspect.CO_OPTIMIZED else code.co_names
         if package in ("lightning", "pytorch_lightning") and "trainer" in names:
             if type(epoch := getattr(variables_of(frame).get("trainer"), "current_epoch", None)) is int:
@@ -25,16 +23,4 @@ def script_epoch() -> int | None:
                 if name not in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]:
                     return int(variables[name])
                 argument = variables[name]
-        frame = frame.f_back
     return argument
-
-
-def variables_of(frame: FrameType) -> dict[str, Any]:
-    table = frame.f_locals
-    variables = dict(table)
-    # Before Python 3.13 the frame keeps this copy, and with it whatever the function deletes later.
-    if sys.version_info < (3, 13) and frame.f_code.co_flags & inspect.CO_OPTIMIZED and frame.f_trace is None:
-        code = frame.f_code
-        if "locals" not in code.co_names and "vars" not in code.co_names:
-            table.clear()
-    return variables

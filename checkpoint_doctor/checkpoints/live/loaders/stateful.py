@@ -74,7 +74,7 @@ class StatefulLoader:
             )
         return self.now().state_dict()
 
-    def checked(self, stored: Any) -> LoaderState:
+    def check(self, stored: Any) -> LoaderState:
         """Raises if it is not the state of a loader like this one."""
         try:
             if stored["loader_version"] > VERSION:
@@ -93,7 +93,7 @@ class StatefulLoader:
         return saved
 
     def load_state_dict(self, stored: object) -> None:
-        saved = self.checked(stored)
+        saved = self.check(stored)
         restore(saved.generators, self._followed.generators)
         self._followed.iterations.clear()
         if saved.position is None:

@@ -5,9 +5,8 @@ and never paths.
 """
 
 import hashlib
-import json
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
 from torch import nn
 
@@ -40,8 +39,7 @@ class _Given:
 def check_ranks_agree(job: Job, targets: list[Target], ranks: RankGroup) -> None:
     if not ranks.together:
         return
-    payloads = ranks.gather(json.dumps(asdict(_given(job.index, targets, ranks))).encode())
-    every = [_Given(**json.loads(raw)) for raw in payloads]
+    every = [_Given(**given) for given in ranks.gather(_given(job.index, targets, ranks))]
     for rank, given in enumerate(every):
         if difference := _difference(every[0], given):
             raise MismatchError(

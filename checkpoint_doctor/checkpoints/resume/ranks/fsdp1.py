@@ -62,7 +62,7 @@ def refuse_one_ranks_shards(job: Job, targets: list[Target], ranks: RankGroup) -
     if not was_compared and any(fsdp1_units(target.live) for target in targets):
         sections = [item for item in index.with_role("optimizer") if is_asked_for(index, item, targets)]
     checksums = [storage.crc32 for section in sections for storage in _state_by_number(section)]
-    every = ranks.gather(repr(checksums).encode())
+    every = ranks.gather(repr(checksums))
     if ranks.together and ranks.writes and any(checksums) and len(set(every)) == 1:
         raise MismatchError(
             f"{sections[0].label} holds the FSDP shards of one rank, and every rank was given them, so the others "

@@ -1,7 +1,6 @@
 """Tells a checkpoint that is spread over the nodes' own disks from one that is damaged."""
 
 import hashlib
-import json
 import os
 import socket
 from collections.abc import Iterator
@@ -35,13 +34,12 @@ def _difference(path: object, ranks: RankGroup) -> str:
     own = [place, socket.gethostname(), *_seen_at(place)] if place and not is_remote(place) else ["", "", "", ""]
     first_with: dict[str, tuple[str, str]] = {}
     difference = ""
-    for rank, raw in enumerate(ranks.gather(json.dumps(own).encode())):
-        given, host, seen, digest = json.loads(raw)
+    for rank, (given, host, seen, digest) in enumerate(ranks.gather(own)):
         words = f"rank {rank} on {host} sees {seen}"
         first_words, first_digest = first_with.setdefault(given, (words, digest))
         if digest != first_digest and not difference:
             difference = f"The ranks do not see the same files at {given}: {first_words}, and {words}."
-    return ranks.broadcast(difference.encode(errors="replace")).decode()
+    return str(ranks.broadcast(difference))
 
 
 def _seen_at(place: str) -> tuple[str, str]:

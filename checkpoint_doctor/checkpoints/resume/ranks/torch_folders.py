@@ -1,7 +1,5 @@
 """What a folder that torch.distributed.checkpoint wrote leaves to its reader: whose copy, whose stage, which groups."""
 
-import json
-
 import torch
 
 from ....base.errors import MismatchError
@@ -64,8 +62,8 @@ def drop_other_stages(job: Job, targets: list[Target], ranks: RankGroup) -> set[
         for target in targets:
             if target.role == "model" and not fsdp1_units(target.live):
                 own.update(map(unwrapped, target.live.state_dict()))
-    everywhere = {name for raw in ranks.gather(json.dumps(list(own)).encode()) for name in json.loads(raw)}
-    elsewhere = set(json.loads(ranks.broadcast(json.dumps(list(everywhere)).encode()))) - own
+    everywhere = {name for names in ranks.gather(list(own)) for name in names}
+    elsewhere = set(ranks.broadcast(list(everywhere))) - own
     for section in index.with_role("model") if own else ():
         for key in [key for key in section.state if unwrapped(key) in elsewhere]:
             del section.state[key]

@@ -5,15 +5,14 @@ new one does. The saved run made that draw before it saved, so it must not count
 """
 
 import functools
-import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 
-from ...base.warn import warn
+from ....base.warn import warn
+from ..generator_states import capture, restore
 
 
 def is_stateful_loader(value: object) -> bool:
@@ -50,27 +49,20 @@ def _restored_iterator(loader: Any, name: str, own_at_resume: torch.Tensor | Non
 
 @contextmanager
 def _global_generators_kept(name: str, draws_seed: bool) -> Iterator[None]:
-    before = _global_states()
-    yield
-    after = _global_states()
-    expected = torch.Generator()
-    expected.set_state(before["torch"])
+    before = capture({})
     if draws_seed:
-        _draw_seed(expected)
-    random.setstate(before["python"])
-    np.random.set_state(before["numpy"])
-    torch.set_rng_state(before["torch"])
-    same_numpy = all(map(np.array_equal, before["numpy"], after["numpy"]))
-    if not (same_numpy and before["python"] == after["python"] and torch.equal(expected.get_state(), after["torch"])):
+        _draw_seed(torch.default_generator)
+    expected = capture({})
+    restore(before, {})
+    yield
+    after = capture({})
+    restore(before, {})
+    if after != expected:
         warn(
             f"{name} drew from a global random generator to find its place again. If that decides its order, the rest "
             "of this epoch differs from the saved run's. Use shuffle=True, or give its sampler or dataset a "
             "state_dict."
         )
-
-
-def _global_states() -> dict[str, Any]:
-    return {"python": random.getstate(), "numpy": np.random.get_state(), "torch": torch.get_rng_state()}
 
 
 def _draw_seed(generator: torch.Generator) -> None:
