@@ -43,4 +43,4 @@ def test_two_ranks_go_on_from_a_save_in_mid_run_and_from_one_at_the_end(tmp_path
         "ckpt-doctor: last.pt: the random numbers and the data go on as in the saved run."
     ]
     weights, (line,) = train("last.pt", "10")
-    assert weights == train("whole.pt", "10", options=())[0] and line.endswith("from where the saved run ended.")
+    assert weights == train("whole.pt", "10", options=())[0] and "from where the saved run ended." in line

@@ -135,6 +135,7 @@ class Exact:
         def write(*args: object, **options: object) -> object:
             given = options | dict(zip(names, args, strict=False))
             saved, destination = given.get(names[0]), given.get(names[1])
+            self.call(self.session.writing, destination)
             if (save := self.call(self.session.recorder.saving, saved, may_hide_optimizer)) is None:
                 return plain(*args, **options)
             with self.session.recorder.saves.writing(save, destination):

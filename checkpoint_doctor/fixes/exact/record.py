@@ -13,7 +13,7 @@ from ...checkpoints.live.loaders.position import Position
 VERSION = 1
 # How far the saved run was seen to go: no further than the save, to its next batch, to its end, or to its next step.
 SAVE, BATCH, EXIT, STEP = "save", "batch", "exit", "step"
-# To its end, after work that a longer run may not have done there, such as a final evaluation.
+# To its end, where a longer run may have drawn other numbers, as it would without a final evaluation.
 UNSURE_EXIT = "unsure-exit"
 
 
@@ -55,6 +55,13 @@ class RankRecord:
     loaders: list[LoaderRecord]
 
 
+class OtherFile(NamedTuple):
+    # The name that a side file of its own would have.
+    contents: str
+    # Otherwise the save before wrote it.
+    is_of_this_save: bool
+
+
 @dataclass
 class Record:
     # Each is a RankRecord in its stored form, or None for a rank that had not answered.
@@ -64,6 +71,7 @@ class Record:
     epoch_at_save: int | None
     epoch_at_step: int | None
     is_inside_epoch: bool
+    other_files: dict[str, OtherFile] = field(default_factory=dict)
 
     def to_bytes(self) -> bytes:
         return json.dumps({"exact_version": VERSION, **vars(self)}, separators=(",", ":")).encode()
@@ -84,6 +92,7 @@ def read_record(raw: bytes, rank: int) -> tuple[Record, RankRecord | None]:
             _number(stored["epoch_at_save"]),
             _number(stored["epoch_at_step"]),
             bool(stored["is_inside_epoch"]),
+            {path: OtherFile(*file) for path, file in stored.get("other_files", {}).items()},
         )
         own = record.ranks[rank] if rank < len(record.ranks) else None
         return record, None if own is None else _unpack(own)

@@ -33,17 +33,15 @@ class Recorder:
         # The gaps in which the script took an optimizer's state dict, each with a sample of that.
         self._copies: collections.deque[tuple[Gap, list[torch.Tensor]]] = collections.deque(maxlen=_KEPT_COPIES)
         self._idle_copies = 0
-        # Whether anything was drawn between an earlier save and the fetch after it.
-        self._draws_after_saves: bool | None = None
+        # Whether anything was drawn between an earlier save and the fetch after it, for saves inside an epoch and not.
+        self._draws_after_saves: dict[bool, bool] = {}
         self._measured: Gap | None = None
-        # The most evaluating forward passes that have come between two steps.
-        self._most_evaluations = 0
         self._earlier_error = getattr(sys, "last_value", None)
         self.start_afresh()
 
     def start_afresh(self) -> None:
         """Also in a fork, which must not finish its parent's saves."""
-        self.process, self.saves = os.urandom(8).hex(), Saves(self._say)
+        self.process, self.saves = os.urandom(8).hex(), Saves(self._timeline, self._say)
         self._exchange: Exchange | None = None
         self._has_left = False
 
@@ -94,7 +92,7 @@ class Recorder:
             self._join_ranks()
             if self.resume and self._has_just_resumed(gap):
                 # Nothing has been trained since the checkpoint that was loaded.
-                save.raw, save.is_complete = self.resume.record.to_bytes(), True
+                save.record, save.is_complete = self.resume.record, True
                 self.resume.saved_again()
             elif not save.is_complete:
                 if self._exchange:
@@ -133,7 +131,8 @@ class Recorder:
         timeline, gap = self._timeline, self._timeline.gap
         if gap.at_save and gap is not self._measured and timeline.feed_of(cursor.followed).fed:
             self._measured = gap
-            self._draws_after_saves = self._draws_after_saves or timeline.generators.capture() != gap.at_save
+            has_drawn = _has_drawn(gap.at_save, timeline.generators.capture())
+            self._draws_after_saves[gap.is_inside_epoch] = self._draws_after_saves.get(gap.is_inside_epoch) or has_drawn
 
     def fetching(self, cursor: Cursor) -> None:
         """Workers can take long over an epoch's first batch, and a kill may come meanwhile."""
@@ -150,8 +149,6 @@ class Recorder:
     def step_began(self, inputs: object) -> None:
         gap = self._timeline.gap
         self._join_ranks()
-        if self._has_trained(gap):
-            self._most_evaluations = max(self._most_evaluations, gap.evaluations)
         save = self._save_of(gap) if gap.at_save else None
         if gap.at_save and (save or self._idle_copies <= _IDLE_COPIES):
             gap.inputs = None if inputs is None else mark_of_inputs(inputs)
@@ -178,7 +175,7 @@ class Recorder:
         # Another thread cannot tell where the loop is. The step will.
         if gap.step or self._timeline.is_training_thread:
             ranks[exchange.rank if exchange else 0] = self._own_record(gap, stage, now)
-        save.raw = Record(ranks, gap.scalers, gap.epoch_at_save, gap.epoch_at_step, gap.is_inside_epoch).to_bytes()
+        save.record = Record(ranks, gap.scalers, gap.epoch_at_save, gap.epoch_at_step, gap.is_inside_epoch)
 
     def _complete(self, save: Save, stage: str = SAVE, now: States | None = None) -> None:
         with self.saves.lock:
@@ -206,12 +203,15 @@ class Recorder:
         if has_failed or sys.exc_info()[0] not in (None, SystemExit):
             return SAVE, None
         gap, now = self._timeline.gap, self._timeline.generators.capture_last()
-        at_save = gap.at_save or {}
-        has_drawn = any(now.get(name, state) != state for name, state in at_save.items())
-        # A final evaluation may also come before the save, or on a rank that does not know of it.
-        evaluations = gap.evaluations_at_save if at_save else gap.evaluations
-        stage = UNSURE_EXIT if has_drawn or evaluations > self._most_evaluations else EXIT
-        return stage, at_save if at_save and self._draws_after_saves is False else at_save | now
+        at_save, earlier = gap.at_save or {}, self._draws_after_saves
+        # Even the usual evaluation may have come only because the run was over.
+        has_drawn = _has_drawn(gap.at_start, at_save) or _has_drawn(gap.at_start | at_save, now)
+        # And the run may have left before it drew what it draws before each batch, or after each save.
+        may_have_left_out = earlier.get(gap.is_inside_epoch) or any(
+            _has_drawn(last.at_start, last.at_fetch) for last in list(self._timeline.gaps)[-2:-1]
+        )
+        stage = UNSURE_EXIT if has_drawn or may_have_left_out else EXIT
+        return stage, at_save if at_save and earlier and not any(earlier.values()) else at_save | now
 
     def leave_ranks(self) -> None:
         if self._exchange and not self._has_left:
@@ -230,3 +230,7 @@ class Recorder:
         self.saves.tidy()
         if self.saves.has_no_place and rank_and_world_size()[0] == 0:
             self._say("no side file was kept, because no save was seen to reach a local file.")
+
+
+def _has_drawn(before: States, after: States) -> bool:
+    return any(after.get(name, state) != state for name, state in before.items())

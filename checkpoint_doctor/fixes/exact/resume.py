@@ -17,16 +17,20 @@ _INPUT_VALUES = 1024
 _OUTCOMES = {
     STEP: "the random numbers and the data go on as in the saved run.",
     BATCH: "the random numbers and the data go on as in the saved run.",
-    EXIT: "the random numbers and the data go on from where the saved run ended.",
+    EXIT: (
+        "the random numbers and the data go on from where the saved run ended. That is exact unless a longer run "
+        "would have drawn random numbers there, as an evaluation after the save does."
+    ),
     UNSURE_EXIT: (
-        "the resume may not be exact, because the saved run evaluated or drew random numbers after its last step, and "
-        "then ended. Whether a longer run would have done the same there cannot be told."
+        "the resume may not be exact, because the saved run drew random numbers between steps, as an evaluation does, "
+        "and then ended. What a longer run would have drawn at that point cannot be told."
     ),
     SAVE: (
         "the resume may not be exact, because the saved run was stopped before its next step. The random numbers and "
         "the data go on from the save, and leave out what an evaluation after it would have drawn."
     ),
 }
+_TWO_STEPS = "A kill in the middle of a save leaves the files of two steps."
 _SAME_EPOCH = (
     "the resume may not be exact, because the sampler's epoch is 0 again, and the saved run ended before another "
     "epoch. A longer run may have called set_epoch(1) there."
@@ -242,7 +246,7 @@ class Resume:
         self.gap, self.is_waiting, self._has_same_inputs = self._timeline.gap, True, False
         return True
 
-    def report(self) -> None:
+    def report(self, mismatched_file: str | None) -> None:
         """At the first update, when it is known which passes were a warm-up."""
         self.gap, self.is_waiting, self.is_over = None, False, True
         problems = [self._problem, *(plan.problem for plan in self._plans)]
@@ -252,7 +256,9 @@ class Resume:
             ]
             if self._own.inputs is not None:
                 problems.append("its first step got other inputs than the saved run's next step did")
-        if problem := next(filter(None, problems), None):
+        if mismatched_file:
+            self._say(f"{self.name}: the resume may not be exact, because {mismatched_file}. {_TWO_STEPS}", False)
+        elif problem := next(filter(None, problems), None):
             self._say(f"{self.name}: the resume is not exact, because {problem}.", False)
         elif self._repeats_first_epoch:
             self._say_for_all(_SAME_EPOCH)

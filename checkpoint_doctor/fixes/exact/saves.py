@@ -6,11 +6,13 @@ import io
 import os
 import threading
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from . import side_files
-from .timeline import Gap
+from .other_files import OtherFiles
+from .record import Record
+from .timeline import Gap, Timeline
 
 _RECENT_SAVES, _RECENT_OPENS = 8, 32
 
@@ -20,7 +22,7 @@ class Save:
     """All that the script saves from one gap."""
 
     gap: Gap
-    raw: bytes = b""
+    record: Record | None = None
     is_complete: bool = False
     # Each side file's name, and the folders that have it.
     places: dict[str, set[str]] = field(default_factory=dict)
@@ -33,7 +35,8 @@ class _Thread(threading.local):
 
 
 class Saves:
-    def __init__(self, say: Callable[[str], None]) -> None:
+    def __init__(self, timeline: Timeline, say: Callable[[str], None]) -> None:
+        self.other_files, self._timeline = OtherFiles(timeline), timeline
         self.recent: collections.deque[Save] = collections.deque(maxlen=_RECENT_SAVES)
         self.lock = threading.RLock()
         self.folders: set[str] = set()
@@ -85,7 +88,7 @@ class Saves:
         with self._own_work():
             for name, folders in save.places.items():
                 for folder in folders:
-                    self._write(folder, name, save.raw)
+                    self._write_record(save, name, folder)
 
     def settle(self) -> None:
         """Finds the files into which the script has copied a buffer."""
@@ -105,7 +108,12 @@ class Saves:
     def _place(self, save: Save, name: str, folder: str) -> None:
         if folder not in save.places.setdefault(name, set()):
             save.places[name].add(folder)
-            self._write(folder, name, save.raw)
+            self._write_record(save, name, folder)
+
+    def _write_record(self, save: Save, name: str, folder: str) -> None:
+        assert save.record is not None
+        record = replace(save.record, other_files=self.other_files.listed(save.gap, folder, name))
+        self._write(folder, name, record.to_bytes())
 
     def _write(self, folder: str, name: str, raw: bytes) -> None:
         try:
@@ -119,19 +127,33 @@ class Saves:
     # Python reports each of these just before it happens.
 
     def audited(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if self._thread.is_ours or not (self.recent or self.folders) or isinstance(arguments[0], int):
+        if self._thread.is_ours or isinstance(arguments[0], int):
             return
         if event == "open":
-            if arguments[2] & (os.O_WRONLY | os.O_RDWR) and self.recent and not all(self.recent[-1].places.values()):
-                self._opened.append(os.path.abspath(os.fsdecode(arguments[0])))
+            self._opening(arguments[0], arguments[2])
             return
-        source = os.path.abspath(os.fsdecode(arguments[0]))
+        if event != "os.rmdir" and not isinstance(arguments[1], int):
+            self.other_files.written(_absolute(arguments[1]))
+        if not (self.recent or self.folders):
+            return
+        source = _absolute(arguments[0])
         with self._own_work():
             if event == "os.rmdir":
                 if os.path.realpath(source) in self.folders:
                     side_files.tidy(source, set())
             elif not isinstance(arguments[1], int):
-                self._moved(event, os.path.realpath(source), os.path.abspath(os.fsdecode(arguments[1])))
+                self._moved(event, os.path.realpath(source), _absolute(arguments[1]))
+
+    def _opening(self, file: Any, flags: int) -> None:
+        if not flags & (os.O_WRONLY | os.O_RDWR):
+            if self._timeline.is_warming_up:
+                self.other_files.read(_absolute(file))
+            return
+        # What is appended to is a log.
+        if not flags & os.O_APPEND:
+            self.other_files.written(_absolute(file))
+        if self.recent and not all(self.recent[-1].places.values()):
+            self._opened.append(_absolute(file))
 
     def _moved(self, event: str, source: str, destination: str) -> None:
         folder = os.path.realpath(os.path.dirname(destination))
@@ -160,6 +182,10 @@ class Saves:
             self._place(save, name, os.path.realpath(folder))
         elif raw := side_files.read(origin, name):
             self._write(folder, name, raw)
+
+
+def _absolute(path: Any) -> str:
+    return os.path.abspath(os.fsdecode(path))
 
 
 def path_of(file: object) -> str | None:

@@ -15,11 +15,9 @@ from .loads import Loads, record_of
 from .optimizer_states import optimizer_state_in
 from .recorder import Recorder
 from .resume import Resume
+from .saves import path_of
 from .scalers import Scalers
 from .timeline import Timeline
-
-# A load that comes later is the run's own business, such as going back after a spike in the loss.
-_WARM_UP_STEPS = 20
 
 
 class Session:
@@ -107,8 +105,8 @@ class Session:
                 # It has had no batch yet, so that was a warm-up, unless an update follows.
                 resume.gap = self.timeline.gap
             # A compiled optimizer's updates are not seen.
-            if self.timeline.gap.number > _WARM_UP_STEPS:
-                resume.report()
+            if not self.timeline.is_warming_up:
+                resume.report(self.recorder.saves.other_files.mismatch)
         elif (load := self._loads.with_optimizer) and not self._has_loaded_optimizer and load.has_side_file:
             self._say(f"{load.shown}: no optimizer was loaded, so this is not taken for a resume.")
         self._loads.clear()
@@ -118,11 +116,15 @@ class Session:
         if not self._has_backward and self.timeline.gap.step:
             self.backward_ended()
         if self._has_backward and (resume := self.recorder.resume) and not resume.is_over:
-            resume.report()
+            resume.report(self.recorder.saves.other_files.mismatch)
         self._has_backward = False
         self.timeline.updated()
 
-    # Loads.
+    # Files. Compiled code opens those of torch.save and safetensors, and Python does not report that.
+
+    def writing(self, destination: object) -> None:
+        if path := path_of(destination):
+            self.recorder.saves.other_files.written(path)
 
     def copied(self, state_dict: Any) -> None:
         self._is_copy_newer_than_load = True
@@ -131,12 +133,14 @@ class Session:
     @property
     def _may_resume(self) -> bool:
         has_trained_on = self.recorder.resume is not None and self._resuming is None
-        return self.timeline.gap.number <= _WARM_UP_STEPS and not has_trained_on
+        return self.timeline.is_warming_up and not has_trained_on
 
     def loading(self, source: object, loaded: object = None) -> None:
         if self._may_resume:
             states = optimizer_state_in(loaded)
             self._loads.add(source, has_optimizer=bool(states))
+            if path := path_of(source):
+                self.recorder.saves.other_files.read(path)
             self._is_copy_newer_than_load = False
             if states and isinstance(states[0], torch.optim.Optimizer):
                 self.optimizer_loaded(states[0])
@@ -163,10 +167,11 @@ class Session:
                 if not (load and self.recorder.saves.has_written(load.side_name)):
                     self._say(f"{load.shown + ': ' if load else ''}the resume is not exact, because {error}.")
                 return
-            assert load is not None
+            assert load and load.path
             self.recorder.saves.folders.add(load.folder)
             # A run that goes back to its own save must stay as it would be without us.
             if own.process != self.recorder.process:
+                self.recorder.saves.other_files.resumed(load.path, record.other_files)
                 self.recorder.resume = Resume(load.shown, record, own, self.timeline, self._say)
         if resume := self._waiting:
             self.timeline.doubts_leads = False

@@ -21,6 +21,8 @@ from .script_generators import ScriptGenerators
 MOST_LEAD = 256
 # A rank may be this many backward passes further on when it hears of another's save.
 _KEPT_GAPS = 64
+# A load that comes later is the run's own business, such as going back after a spike in the loss.
+_WARM_UP_STEPS = 20
 
 
 @dataclass(eq=False)
@@ -78,6 +80,9 @@ class Gap:
     """From the end of a backward pass to the next training forward pass. Scripts save in one."""
 
     number: int
+    # The generators as it began, and as the loop first asked for a batch of the epoch that was under way.
+    at_start: States = field(default_factory=dict)
+    at_fetch: States = field(default_factory=dict)
     # For a loop without a loader: the generators after the forward pass and the backward pass before it, and then
     # after its own latest evaluating forward pass.
     after_forward: States | None = None
@@ -121,6 +126,10 @@ class Timeline:
         return self.gap.step.label if self.gap.step else (self._updates, self._steps_since_update)
 
     @property
+    def is_warming_up(self) -> bool:
+        return self.gap.number <= _WARM_UP_STEPS
+
+    @property
     def is_training_thread(self) -> bool:
         return self.thread is None or self.thread == threading.get_ident()
 
@@ -149,6 +158,8 @@ class Timeline:
             fetches = collections.deque(self._carried_over(feed), feed.lead + 1 if feed.lead else MOST_LEAD)
             iteration = self._iterations[progress] = Iteration(caller_of_loader(), fetches, gap.number)
         iteration.fetches.append(Fetch(progress.position, self.capture_with(cursor.followed)))
+        if progress is feed.fed and gap.step is None:
+            gap.at_fetch = gap.at_fetch or iteration.fetches[-1].states
         iteration.count, iteration.in_gap, iteration.gap = iteration.count + 1, iteration.made_in(gap) + 1, gap.number
         iteration.had_gradients, iteration.evaluations = torch.is_grad_enabled(), gap.evaluations
         feed.thread = threading.get_ident()
@@ -229,8 +240,9 @@ class Timeline:
             gap.after_evaluation = self.generators.capture()
 
     def backward_ended(self) -> None:
-        after_backward = None if self._has_fed else self.generators.capture()
-        self.gaps.append(Gap(self.gap.number + 1, self._after_forward, after_backward))
+        now = self.generators.capture()
+        after_backward = None if self._has_fed else now
+        self.gaps.append(Gap(self.gap.number + 1, now, {}, self._after_forward, after_backward))
         self._after_forward = None
 
     def updated(self) -> None:

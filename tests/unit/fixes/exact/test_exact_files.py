@@ -1,12 +1,14 @@
 """The side file: where it goes, when it is applied, and what is said when it cannot be."""
 
 import concurrent.futures
+import contextlib
 import copy
 import io
 import json
 import os
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import exact_loops as loops
 import pytest
@@ -17,6 +19,7 @@ from torch.utils.data import DataLoader
 
 from checkpoint_doctor import enable_safe_resume
 from checkpoint_doctor.fixes.exact import side_files
+from checkpoint_doctor.fixes.exact.recorder import Recorder
 
 pytestmark = loops.MARKS
 SAMPLE = Path(__file__).parents[3] / "samples" / "exact-v1"
@@ -132,6 +135,14 @@ def test_enable_safe_resume_follows_safetensors(tmp_path, rest, capsys):
     assert train(LOOP, path, exact=False, kind=AsSafetensors, save_at=-1)[1] != rest
 
 
+def test_a_kill_straight_after_a_safe_save_over_an_earlier_one_blames_no_other_file(tmp_path):
+    path = killed(tmp_path / "last.pt")
+    with mock.patch.object(Recorder, "close"), enable_safe_resume(exact=True):
+        train(LOOP, path, exact=False, save_at=9, killed_in=9)
+    (line,), _ = train(LOOP, path, save_at=-1)
+    assert "was stopped before its next step" in line
+
+
 def test_it_serves_a_copy_and_goes_with_the_last_one(tmp_path, rest):
     path = killed(tmp_path / "last.pt")
     shutil.copy(path, tmp_path / "best.pt")
@@ -152,6 +163,48 @@ def test_the_checkpoint_is_unchanged_and_stays_the_newest_file(tmp_path):
     assert ours.keys() == plain.keys() and path.stat().st_size == (tmp_path / "plain" / "last.pt").stat().st_size
     (side,) = sides(tmp_path)
     assert side.stat().st_size < 2**16 and min(tmp_path.iterdir(), key=os.path.getmtime) == side
+
+
+class InThreeFiles(Run):
+    """It saves after step 3 too. The later save is stopped once `files` of the three are written."""
+
+    order, files, stop = ("model", "optimizer", "counts"), 3, loops.Killed
+
+    def save(self, epoch=0):
+        writers = {
+            "model": lambda: safetensors.torch.save_file(self.model.state_dict(), self.path.with_name("model.sft")),
+            "optimizer": lambda: torch.save(self.optimizer.state_dict(), self.path),
+            "counts": lambda: self.path.with_name("counts.json").write_text(str(self.step)),
+        }
+        for number, name in enumerate(self.order if self.step in (3, self.save_at) else ()):
+            if number == self.files and self.step == self.save_at:
+                raise self.stop
+            writers[name]()
+        self.path.with_name("progress.txt").write_text(str(self.step))
+
+    def load(self):
+        self.model.load_state_dict(safetensors.torch.load(self.path.with_name("model.sft").read_bytes()))
+        self.optimizer.load_state_dict(torch.load(self.path))
+        self.step = int(self.path.with_name("counts.json").read_text())
+
+
+@pytest.mark.parametrize(
+    ("order", "files", "stop", "words"),
+    [
+        ("model optimizer counts", 3, None, None),
+        ("model optimizer counts", 1, loops.Killed, "model.sft, which the script reads too, has changed since"),
+        ("counts optimizer model", 1, loops.Killed, "counts.json, which the script reads too, has changed since"),
+        ("model optimizer counts", 2, loops.Killed, "counts.json, which the script reads too, is as an earlier save"),
+        ("counts optimizer model", 2, SystemExit, "model.sft, which the script reads too, is as an earlier save"),
+    ],
+)
+def test_a_kill_between_the_files_of_one_checkpoint_is_named(order, files, stop, words, tmp_path, rest):
+    kind = type("Stopped", (InThreeFiles,), {"order": order.split(), "files": files, "stop": stop})
+    with contextlib.suppress(SystemExit):
+        killed(tmp_path / "optimizer.pt", kind)
+    (line,), losses = train(LOOP, tmp_path / "optimizer.pt", kind=kind, save_at=-1)
+    assert (losses == rest) is (words is None)
+    assert f"may not be exact, because {words}" in line if words else line.endswith(EXACT)
 
 
 def as_without_us(path, **options):

@@ -100,6 +100,37 @@ def drawing_last(run, save):
     torch.rand(1)
 
 
+def drawing_first(run, save):
+    torch.rand(1)
+    save()
+
+
+def choosing_before_each_batch(run):
+    batches = loops.cycle(run)
+    while run.step < STEPS:
+        run.update(run.forward(random.random() * next(batches)))
+        run.save()
+
+
+def evaluating_every_other_epoch(run):
+    for epoch in range(run.epoch, loops.EPOCHS):
+        for batch in run.loader:
+            run.update(run.forward(batch))
+        run.evaluates = epoch % 2 == 0
+        run.evaluate()
+        run.save(epoch + 1)
+
+
+def drawing_after_each_save(run):
+    for epoch in range(run.epoch, loops.EPOCHS):
+        for batch in run.loader:
+            run.update(run.forward(batch))
+        if epoch == 0:
+            torch.save(run.optimizer.state_dict(), f"{run.path}.first")
+        run.save(epoch + 1)
+        torch.rand(1)
+
+
 def evaluating_before_the_save(run, save):
     run.evaluates = True
     run.evaluate()
@@ -113,7 +144,13 @@ def evaluating_before_the_save(run, save):
         (loops.endless, "distributed", 2 * BATCHES, only_saving, None),
         (loops.by_epoch, "distributed", BATCHES, only_saving, None),
         (loops.by_epoch, "shuffled", BATCHES, drawing_last, "drew random numbers"),
-        (loops.by_epoch, "shuffled", BATCHES, evaluating_before_the_save, "evaluated"),
+        (loops.by_epoch, "shuffled", BATCHES, evaluating_before_the_save, "drew random numbers"),
+        (loops.by_epoch, "shuffled", BATCHES, drawing_first, "drew random numbers"),
+        (loops.endless, "shuffled", 7, drawing_first, "drew random numbers"),
+        (loops.drawing_its_batch, "shuffled", 4, drawing_first, "drew random numbers"),
+        (evaluating_every_other_epoch, "shuffled", 2 * BATCHES, evaluating_before_the_save, "drew random numbers"),
+        (drawing_after_each_save, "shuffled", 2 * BATCHES, only_saving, "drew random numbers"),
+        (choosing_before_each_batch, "shuffled", 7, only_saving, "drew random numbers"),
         (loops.drawing_its_batch, "shuffled", 4, drawing_last, "drew random numbers"),
         (loops.drawing_its_batch, "shuffled", 4, only_saving, None),
     ],
@@ -125,7 +162,7 @@ def test_after_a_run_that_ended_it_is_exact_or_says_why_not(loop, kind, save_at,
     train(ending(loop, after_the_loop), tmp_path / "last.pt", save_at=save_at, **options)
     (line,), resumed = train(loop, tmp_path / "last.pt", save_at=-1, **options)
     assert len(resumed) == STEPS - save_at and (resumed.items() <= whole.items()) is (doubt is None)
-    assert ("may not be exact" in line and doubt in line) if doubt else line.endswith("where the saved run ended.")
+    assert ("may not be exact" in line and doubt in line) if doubt else "where the saved run ended." in line
 
 
 @pytest.mark.parametrize(
