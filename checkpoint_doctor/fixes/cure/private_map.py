@@ -121,6 +121,8 @@ def is_on_disk(storage: torch.UntypedStorage) -> bool:
 
 def _may_be_written(storage: torch.UntypedStorage) -> bool:
     """The kernel is asked, because a tensor's version misses writes through `.data` and NumPy."""
+    if sys.platform != "linux":
+        return True
     # The pages at either end are shared with other storages.
     first = -(-storage.data_ptr() // mmap.PAGESIZE)
     count = max(0, (storage.data_ptr() + storage.nbytes()) // mmap.PAGESIZE - first)

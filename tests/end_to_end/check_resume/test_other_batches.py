@@ -177,6 +177,7 @@ def test_the_manuals_loader_recipe_is_exact_with_dropout(python, tmp_path):
     (recipe,) = re.findall(r"```python\n(others = .*?)```", guide, re.DOTALL)
     set_up = """
 import os, torch
+torch.multiprocessing.set_start_method("fork", force=True)
 from checkpoint_doctor import latest_checkpoint, safe_resume, save_checkpoint
 torch.manual_seed(0)
 os.makedirs("runs", exist_ok=True)

@@ -101,7 +101,9 @@ for epoch in range(resuming, 3):
 
 
 def test_a_workers_generator_is_told_from_the_position(python):
-    body = EPOCHS.replace("**OPTIONS", "persistent_workers=True").replace("RESUME", "load()")
+    body = EPOCHS.replace("**OPTIONS", "persistent_workers=True, multiprocessing_context='fork'").replace(
+        "RESUME", "load()"
+    )
     result, _ = check_script(python, body)
     assert [(item.name, item.kind, item.cause) for item in result.lost] == [("loader", "rng", "worker-generator")]
     assert "their own `random`" in result.findings[0].message

@@ -98,7 +98,12 @@ def test_unusual_modules_can_be_watched(tmp_path, kind):
     model = torch.nn.LazyLinear(2) if kind == "lazy" else net()
     if kind == "sparse buffer":
         model.register_buffer("links", torch.eye(3).to_sparse())
-    model = {"scripted": torch.jit.script, "half": torch.nn.Module.bfloat16}.get(kind, lambda same: same)(model)
+    elif kind == "half":
+        model.bfloat16()
+    elif kind == "scripted":
+        if not hasattr(torch.jit, "script"):
+            pytest.skip("this torch has no TorchScript")
+        model = torch.jit.script(model)
     with pytest.raises(KeyError if kind == "lazy" else SystemExit), Checkpointer(tmp_path, model) as checkpoints:
         checkpoints.after_step()
         if kind == "lazy":
