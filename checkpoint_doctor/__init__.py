@@ -1,4 +1,4 @@
-"""Find and remove the extra memory that resuming a PyTorch checkpoint costs."""
+"""Find out why a PyTorch resume goes wrong, cure it, and mend the checkpoint."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

@@ -204,15 +204,11 @@ class Index:
         """Whether each rank wrote some sections for itself."""
         return self.format == "dcp" and OTHER_RANKS_KEY in (self.declared_roles or ())
 
-    def recorded(self, table: str, section: Section) -> list[Any]:
-        """A section's list in one of the header's tables."""
-        entries = self.header.get(table)
-        found = entries.get(section.key) if isinstance(entries, dict) else None
-        return found if isinstance(found, list) else []
-
     def parameter_names(self, optimizer: Section) -> list[Any]:
         """A list of names for each of an optimizer's groups, where save_checkpoint knew them."""
-        return self.recorded("parameter_names", optimizer)
+        table = self.header.get("parameter_names")
+        found = table.get(optimizer.key) if isinstance(table, dict) else None
+        return found if isinstance(found, list) else []
 
 
 def refuse_newer_version(index: Index) -> None:
@@ -237,6 +233,16 @@ def dotted(path: KeyPath) -> str:
 
 def contiguous_stride(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+
+
+def is_dense(shape: tuple[int, ...], stride: tuple[int, ...]) -> bool:
+    """Whether the elements fill one run of memory, in any order, with no gap and no overlap."""
+    expected = 1
+    for step, size in sorted(zip(stride, shape, strict=True)):
+        if size > 1 and step != expected:
+            return False
+        expected *= size
+    return True
 
 
 def overlap(

@@ -1,6 +1,7 @@
 """Walking an index's tree, or a state dict. Either may have cycles and shared nodes."""
 
 import math
+from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -66,6 +67,22 @@ def named_children(node: object) -> dict[Any, Any]:
     if isinstance(node, list | tuple):
         return dict(enumerate(node))
     return as_mapping(node) or attributes(node)
+
+
+def siblings(root: object, path: KeyPath) -> dict[Any, Any]:
+    """The named children of the node that holds the one at `path`."""
+    for key in path[:-1]:
+        root = named_children(root).get(key)
+    return named_children(root)
+
+
+def rebuilt(like: object, items: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
+    """A dict of the same kind, with the versions that a state dict keeps in an attribute."""
+    if not isinstance(like, OrderedDict):
+        return dict(items)
+    mapping = OrderedDict(items)
+    vars(mapping).update(vars(like))
+    return mapping
 
 
 def children(node: object) -> Iterable[tuple[Any, Any]]:

@@ -1,5 +1,6 @@
 """What was read from a checkpoint, and a summary of it. The checks are pure functions of this."""
 
+import shlex
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -11,7 +12,6 @@ from ...base.text import clip
 from ...checkpoints.formats.salvage import is_whole
 from ...checkpoints.formats.scalars import SHOWN_GROUPS, RecordedProgress, Scalars, plain_value
 from ...checkpoints.formats.sections.state_dicts import is_module
-from ...checkpoints.formats.underflow import Underflow
 from ...checkpoints.formats.verify import Verification
 from ...checkpoints.index import (
     CompoundTensor,
@@ -25,10 +25,11 @@ from ...checkpoints.index import (
     key_text,
 )
 from ...checkpoints.optimizer_kinds import PARAMETER_LIST_KEYS, saved_kind
+from ...checkpoints.storage.paths import shown
 from ...checkpoints.tree import named_children, storages, tensors
+from .underflow import Underflow
 
 _WRITERS = {"torch-zip": "torch.save", "torch-legacy": "torch.save, in the format before 1.6"}
-REPAIR = "`ckpt-doctor repair SOURCE DESTINATION`"
 
 
 def bytes_by(found: dict[Storage, DenseTensor]) -> tuple[dict[str, int], dict[str, int]]:
@@ -137,6 +138,11 @@ class Evidence:
     # These two come from the tensors' data, and are empty where it was not read.
     verification: Verification = field(default_factory=Verification)
     underflow: list[Underflow] = field(default_factory=list)
+
+    @property
+    def repair_command(self) -> str:
+        suffix = ".safetensors" if self.index.format == "safetensors" else ".pt"
+        return f"`ckpt-doctor repair {shlex.quote(shown(self.index.path))} mended{suffix}`"
 
     @cached_property
     def broken(self) -> list[Section]:

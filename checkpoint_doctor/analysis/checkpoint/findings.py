@@ -3,9 +3,9 @@
 from ...base.findings import Finding, by_importance
 from ...base.results import Inspection
 from ...base.text import counted, first_sentences, format_size, listing
-from ...checkpoints.formats.underflow import half_precision_moments
 from . import integrity, loading, optimizer_state
 from .contents import Evidence, is_partitioned
+from .underflow import half_precision_moments
 
 CHECKS = [*integrity.CHECKS, *loading.CHECKS, *optimizer_state.CHECKS]
 # The verdict leads with these, where they are warnings. Any other warning gives its own first sentence.
@@ -58,11 +58,13 @@ def verdict(result: Inspection) -> str:
     sentences = [headline for code, headline in _HEADLINES.items() if code in warnings]
     sentences += [f"{first_sentences(item.message)}." for code, item in warnings.items() if code not in _HEADLINES]
     if not warnings:
-        sentences.append("No problem found.")
+        sentences.append("No problem found." if result.verified else "No problem found in its index.")
     if result.tensor_count:
         sentences.append(f"It holds {format_size(result.storage_bytes)} in {counted(result.tensor_count, 'tensor')}.")
     else:
         sentences.append("It holds no tensors, so there are no weights to resume from.")
+    if result.tensor_count and not warnings and not result.verified:
+        sentences.append("--verify also reads the data, for NaN and wrong checksums.")
     if result.forecast and "saved-on-gpu" in warnings:
         extra = format_size(result.forecast[0].extra_allocated_bytes)
         sentences.append(

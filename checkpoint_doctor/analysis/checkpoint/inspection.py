@@ -8,7 +8,6 @@ from ...base.errors import DamagedError
 from ...base.results import Inspection, Progress
 from ...checkpoints.formats.reader import name_of_checkpoint, read_index
 from ...checkpoints.formats.scalars import Scalars, read_optimizer_scalars, read_progress
-from ...checkpoints.formats.underflow import find_underflow
 from ...checkpoints.formats.verify import Verification, verify_data
 from ...checkpoints.index import Index
 from ...checkpoints.storage.entries import file_size
@@ -20,6 +19,7 @@ from .findings import find_problems, notes, verdict
 from .forecast import forecast
 from .integrity import unreadable
 from .optimizer_state import lacking_for_exact_resume
+from .underflow import find_underflow
 
 _LARGEST = 5
 

@@ -4,22 +4,20 @@ from collections.abc import Iterator
 
 from ...base.errors import DamagedError
 from ...base.findings import Finding, finding
-from ...base.text import counted, listing
+from ...base.text import listing
 from ...checkpoints.formats.salvage import can_salvage
 from ...checkpoints.tree import storages
-from .contents import REPAIR, Check, Evidence
+from .contents import Check, Evidence
 
-_EARLIER = (
-    "Resume from an earlier checkpoint: latest_checkpoint(folder) finds the newest whole one. save_checkpoint() "
-    "never leaves a half-written file."
-)
+_EARLIER = "Resume from an earlier checkpoint"
+_SAFE_SAVES = "Under `ckpt-doctor run`, a kill cannot cut a save."
 _CORRECT_JSON = "Correct that file in an editor. JSON allows no comments, single quotes or trailing commas."
 _BEFORE_DIVERGING = "Resume from a checkpoint saved before the run diverged."
 
 
 def unreadable(error: DamagedError) -> Finding:
     """For a checkpoint that could not even be indexed."""
-    fix = _CORRECT_JSON if error.code == "invalid-json" else _EARLIER
+    fix = _CORRECT_JSON if error.code == "invalid-json" else f"{_EARLIER}."
     return finding(error.code, f"{error} Nothing in it can be read.", fix)
 
 
@@ -28,23 +26,14 @@ def damage(evidence: Evidence) -> Iterator[Finding]:
     damaged = [item for item in index.damage if item.code != "invalid-json"]
     if not damaged:
         return
-    every = storages(index.root)
-    lost = sum(storage.nbytes for storage in every if storage.offset is None)
-    whole = sum(storage.offset is not None for storage in every)
+    lost = sum(storage.nbytes for storage in storages(index.root) if storage.offset is None)
     causes = listing((item.message for item in damaged), 3)
-    fix = _EARLIER
+    fix = _next_step(evidence)
     if index.format == "deepspeed":
-        fix = (
-            "If each node saved to its own disk, copy all of their files into this folder. Otherwise resume from an "
-            "earlier tag."
-        )
-    yield finding(
-        damaged[0].code,
-        f"The checkpoint is not whole: {causes}. {whole:,} of the {counted(len(every), 'storage')} that it lists "
-        f"can still be read.{_survivors(evidence)}",
-        f"{fix}{_salvage(evidence)}",
-        lost or None,
-    )
+        fix = f"If each node saved to its own disk, copy all of their files into this folder. If not: {fix}"
+    elif damaged[0].code == "truncated" and len(index.sources) == 1:
+        fix += f" {_SAFE_SAVES}"
+    yield finding(damaged[0].code, f"The checkpoint is not whole: {causes}.{_survivors(evidence)}", fix, lost or None)
 
 
 def _survivors(evidence: Evidence) -> str:
@@ -55,10 +44,10 @@ def _survivors(evidence: Evidence) -> str:
     return "".join(f" {label}: {listing(found)}." for label, found in keys.items() if any(found))
 
 
-def _salvage(evidence: Evidence) -> str:
+def _next_step(evidence: Evidence) -> str:
     if can_salvage(evidence.index, evidence.broken):
-        return f" {REPAIR} writes a copy with the sections that are whole."
-    return ""
+        return f"{_EARLIER}, or keep what is whole: {evidence.repair_command}."
+    return f"{_EARLIER}."
 
 
 def invalid_json(evidence: Evidence) -> Iterator[Finding]:
@@ -74,7 +63,7 @@ def checksum_mismatch(evidence: Evidence) -> Iterator[Finding]:
             f"The data of {listing(corrupt)} does not match its checksum. torch.load does not check, and "
             "would load it as it is. All other tensors can be read."
             f"{_survivors(evidence)}",
-            f"Copy the file again. {_EARLIER}{_salvage(evidence)}",
+            f"Copy the file again. If that does not help: {_next_step(evidence)}",
         )
 
 

@@ -11,11 +11,10 @@ from ...checkpoints.formats.sections.pairing import distinct_weights, moments, p
 from ...checkpoints.formats.weights_only import refusals
 from ...checkpoints.index import CompoundTensor, DenseTensor, Index, KeyPath, Section, Storage, dotted
 from ...checkpoints.keys import WRAPPER_PARTS
-from ...checkpoints.tree import dense_tensors, named_children, storages, tensors, wasted_bytes
-from .contents import REPAIR, Check, Evidence, is_partitioned
+from ...checkpoints.tree import dense_tensors, named_children, siblings, storages, tensors, wasted_bytes
+from .contents import Check, Evidence, is_partitioned
 
 _SAFE_RESUME_READS_IT = "safe_resume() reads it without running any of its code."
-_REPAIR_MAKES_IT_PLAIN = f"{REPAIR} writes a copy that torch.load opens."
 _SAVE_IT_WHOLE = "No cast brings back what was rounded away, so save the state in the dtype that it trains in."
 _KEEP_AS_SAVED = 'state_dtype="saved" keeps it as saved, for an optimizer that accepts that.'
 # These frameworks load their own files, and choose the device themselves.
@@ -33,7 +32,7 @@ def saved_on_gpu(evidence: Evidence) -> Iterator[Finding]:
         by_framework = index.format in _LOADED_BY_FRAMEWORK
         fix = (
             'Resume with safe_resume(), or pass map_location="cpu" and delete the loaded dict after use. '
-            f"{REPAIR} writes a copy that loads on the CPU."
+            f"{evidence.repair_command} writes a copy that loads on the CPU."
         )
         if by_framework or is_partitioned(index):
             fix = "Nothing, if its own framework resumes it. To open its files yourself, pass map_location."
@@ -65,7 +64,7 @@ def oversized_storage(evidence: Evidence) -> Iterator[Finding]:
             f"{listing((name for _, name in sorted(wasted, reverse=True)), 3)} view part of a larger storage, "
             "which is saved and loaded whole.",
             "Clone such tensors before saving: {k: v.clone() for k, v in state.items()}. "
-            f"{REPAIR} writes a copy without the waste.",
+            f"{evidence.repair_command} writes a copy without the waste.",
             total,
         )
 
@@ -125,26 +124,23 @@ def dtype_mismatch(evidence: Evidence) -> Iterator[Finding]:
 
 def _has_master_weights(index: Index, optimizer: Section) -> bool:
     """DeepSpeed, Megatron and Apex train float32 copies of the weights, and save them beside the optimizer."""
-    parent = index.root
-    for key in optimizer.path[:-1]:
-        parent = named_children(parent).get(key)
-    keys = [key for key in named_children(parent) if isinstance(key, str)]
+    keys = [key for key in siblings(index.root, optimizer.path) if isinstance(key, str)]
     return any(key.startswith(("fp32_groups", "fp32_from_")) for key in keys)
 
 
 def needs_unpickling(evidence: Evidence) -> Iterator[Finding]:
-    index = evidence.index
+    index, repair = evidence.index, f"{evidence.repair_command} writes a copy that torch.load opens."
     if index.format == "pickle":
         yield finding(
             "needs-unpickling",
             "pickle.dump wrote this, so torch.load cannot open it. pickle.load runs any code that it names, and has "
             "no map_location.",
-            f"{_SAFE_RESUME_READS_IT} {_REPAIR_MAKES_IT_PLAIN} Save with torch.save or save_checkpoint().",
+            f"{_SAFE_RESUME_READS_IT} {repair} Save with torch.save or save_checkpoint().",
         )
     elif names := refusals(index):
         reader = "DeepSpeed's load_checkpoint() reads it." if is_partitioned(index) else _SAFE_RESUME_READS_IT
         if not is_partitioned(index) and not _has_tensor_subclass(index):
-            reader += f" {_REPAIR_MAKES_IT_PLAIN}"
+            reader += f" {repair}"
         yield finding(
             "needs-unpickling",
             f"torch.load refuses this by default (weights_only=True), because of {listing(names)}.",
@@ -156,7 +152,7 @@ def needs_unpickling(evidence: Evidence) -> Iterator[Finding]:
             "needs-unpickling",
             "From torch 2.16, torch.load refuses this by default (weights_only=True), because it is in the format from "
             "before torch 1.6.",
-            f"{_SAFE_RESUME_READS_IT} {_REPAIR_MAKES_IT_PLAIN} Save without _use_new_zipfile_serialization=False.",
+            f"{_SAFE_RESUME_READS_IT} {repair} Save without _use_new_zipfile_serialization=False.",
         )
 
 

@@ -5,16 +5,15 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from ...base.dtypes import is_floating
 from ...base.findings import Finding, finding
 from ...base.text import counted, format_size, listing
 from ...checkpoints.formats.scalars import step_counters
-from ...checkpoints.formats.sections.pairing import distinct_weights, moments, parameter_shape
+from ...checkpoints.formats.sections.pairing import distinct_weights, may_train, moments, parameter_shape
 from ...checkpoints.formats.sections.state_dicts import optimizer_state
 from ...checkpoints.index import Index, Placeholder, SavedTensor, Section, dotted, key_text
 from ...checkpoints.optimizer_kinds import COUNTER_KEYS, PARAMETER_SHAPED_KEYS
 from ...checkpoints.tree import as_mapping, named_children, storages, tensors, walk
-from .contents import REPAIR, Check, Evidence
+from .contents import Check, Evidence
 
 _PAST = re.compile(r"(?<![a-z])(history|old|older|prev|previous|past|stale|backups?|snapshots)(?![a-z])")
 _SCHEDULER_NAME = re.compile(r"sched", re.IGNORECASE)
@@ -32,7 +31,7 @@ def optimizer_in_scheduler(evidence: Evidence) -> Iterator[Finding]:
                 f"{section.key} holds a whole pickled {dragged[0].name}, with {format_size(nbytes)} of parameters "
                 "and state. Loading it gives the scheduler a second optimizer, which keeps those tensors alive.",
                 "Leave the optimizer out of the scheduler's state_dict(). safe_resume() keeps the scheduler's own. "
-                f"{REPAIR} writes a copy without it.",
+                f"{evidence.repair_command} writes a copy without it.",
                 nbytes,
             )
 
@@ -66,7 +65,7 @@ def stale_copies(evidence: Evidence) -> Iterator[Finding]:
             f"{format_size(nbytes)} in all: {listing((copy.key for copy in stale), 3)}. torch.load loads every "
             "one, and a resume needs only the latest.",
             "Save only the latest optimizer state. Do not carry the loaded one into the next checkpoint. "
-            f"{REPAIR} writes a copy without the rest.",
+            f"{evidence.repair_command} writes a copy without the rest.",
             nbytes,
         )
 
@@ -165,7 +164,7 @@ def state_of_no_parameter(evidence: Evidence) -> Iterator[Finding]:
                 "uses it, and it is saved again.",
                 "When you remove or replace a parameter, also delete optimizer.state[parameter]. If these "
                 "parameters should still train, put them back in a group. "
-                f"{REPAIR} writes a copy without this state.",
+                f"{evidence.repair_command} writes a copy without this state.",
                 nbytes,
             )
 
@@ -201,11 +200,7 @@ def state_of_a_replaced_parameter(evidence: Evidence) -> Iterator[Finding]:
     # An optimizer with keys of its own may keep its moments in a smaller space, as GaLore does.
     if not all(set(entry) <= PARAMETER_SHAPED_KEYS | COUNTER_KEYS for entry in entries):
         return
-    weights = {
-        key: weight.shape
-        for key, weight in distinct_weights(models[0]).items()
-        if is_floating(weight.dtype) and not key.endswith(("running_mean", "running_var"))
-    }
+    weights = {key: weight.shape for key, weight in distinct_weights(models[0]).items() if may_train(key, weight)}
     state_shapes = Counter(parameter_shape(entry) or () for entry in entries)
     spare_state = list((state_shapes - Counter(weights.values())).elements())
     spare_weights = list((Counter(weights.values()) - state_shapes).elements())

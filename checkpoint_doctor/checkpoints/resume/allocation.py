@@ -9,7 +9,7 @@ import torch
 
 from ...base.dtypes import ITEM_BYTES
 from ...base.errors import MismatchError
-from ..index import SMALL_BYTES, DenseTensor, Storage
+from ..index import SMALL_BYTES, DenseTensor, Storage, is_dense
 from ..tree import dense_tensors
 
 
@@ -40,16 +40,6 @@ def moved(value: torch.Tensor, target: torch.Tensor | Place | None) -> torch.Ten
     if isinstance(value, torch.nn.Parameter):
         return torch.nn.Parameter(result, value.requires_grad)
     return result.requires_grad_() if value.requires_grad else result
-
-
-def is_dense(shape: tuple[int, ...], stride: tuple[int, ...]) -> bool:
-    """Whether the elements fill one run of memory, in any order, with no gap and no overlap."""
-    expected = 1
-    for step, size in sorted(zip(stride, shape, strict=True)):
-        if size > 1 and step != expected:
-            return False
-        expected *= size
-    return True
 
 
 def _covering(views: list[DenseTensor]) -> DenseTensor:

@@ -91,7 +91,7 @@ def names_a_class(root: object) -> bool:
 
 
 class Walk:
-    def __init__(self, loader: "Loader", allocate: Allocate | None, made: dict[int, Any]) -> None:
+    def __init__(self, loader: Loader, allocate: Allocate | None, made: dict[int, Any]) -> None:
         self.loader, self.receiver, self.allocate = loader, loader.receiver, allocate
         # By each node's id: the node, which keeps that id taken, and its value.
         self.made = made
@@ -144,7 +144,7 @@ class Walk:
         return Walk(self.loader, allocate, {})
 
 
-def make_tensor(walk: "Walk", name: str, node: SavedTensor | torch.Tensor) -> object:
+def make_tensor(walk: Walk, name: str, node: SavedTensor | torch.Tensor) -> object:
     if isinstance(node, CompoundTensor) and node.kind == "subclass":
         return _tensor_subclass(walk, name, node)
     target = walk.allocate(node) if walk.allocate else None
@@ -171,7 +171,7 @@ def make_tensor(walk: "Walk", name: str, node: SavedTensor | torch.Tensor) -> ob
     return _of_saved_class(walk, name, _with_autograd_flags(tensor, node), node)
 
 
-def _assembled(walk: "Walk", name: str, node: SavedTensor) -> torch.Tensor:
+def _assembled(walk: Walk, name: str, node: SavedTensor) -> torch.Tensor:
     if not isinstance(node, CompoundTensor):
         return torch.empty(node.shape, dtype=torch_dtype(node.dtype), device="meta")
     if node.dtype in SUB_BYTE_QUANTIZED:
@@ -192,7 +192,7 @@ def _assembled(walk: "Walk", name: str, node: SavedTensor) -> torch.Tensor:
         raise MismatchError(f"The {node.kind} tensor {name} cannot be rebuilt: {error}") from None
 
 
-def _tensor_subclass(walk: "Walk", name: str, node: CompoundTensor) -> object:
+def _tensor_subclass(walk: Walk, name: str, node: CompoundTensor) -> object:
     """A tensor that only wraps others, as torchao's do. Those go straight to its device, in their own dtypes."""
     contents = Placeholder(node.parts["class"], state=node.parts["state"])
     cls = _tensor_class(walk, contents.name)
@@ -208,7 +208,7 @@ def _tensor_subclass(walk: "Walk", name: str, node: CompoundTensor) -> object:
     )
 
 
-def _of_saved_class(walk: "Walk", name: str, tensor: torch.Tensor, saved: SavedTensor) -> torch.Tensor:
+def _of_saved_class(walk: Walk, name: str, tensor: torch.Tensor, saved: SavedTensor) -> torch.Tensor:
     """For a subclass that holds its own data, as torchvision's and MONAI's do."""
     if not isinstance(saved, DenseTensor) or saved.subclass is None:
         return tensor
@@ -221,12 +221,12 @@ def _of_saved_class(walk: "Walk", name: str, tensor: torch.Tensor, saved: SavedT
     return tensor
 
 
-def _tensor_class(walk: "Walk", class_name: str) -> type[torch.Tensor] | None:
+def _tensor_class(walk: Walk, class_name: str) -> type[torch.Tensor] | None:
     cls = allowed_globals().get(class_name) or walk.held_class(class_name)
     return cls if isinstance(cls, type) and issubclass(cls, torch.Tensor) else None
 
 
-def _with_attributes(walk: "Walk", name: str, saved: Placeholder, make: Callable[[], torch.Tensor]) -> torch.Tensor:
+def _with_attributes(walk: Walk, name: str, saved: Placeholder, make: Callable[[], torch.Tensor]) -> torch.Tensor:
     state = walk.value(name, saved.state)
     try:
         tensor = make()
@@ -249,7 +249,7 @@ def _with_autograd_flags(tensor: torch.Tensor, saved: SavedTensor) -> torch.Tens
     return tensor.requires_grad_() if requires_grad else tensor
 
 
-def make_pickled(walk: "Walk", name: str, node: Placeholder | Global, own: object) -> object:
+def make_pickled(walk: Walk, name: str, node: Placeholder | Global, own: object) -> object:
     """A class, a function or a pickled object."""
     if isinstance(node, Global) and (known := known_global(node.name)):
         return known
@@ -276,7 +276,7 @@ def make_pickled(walk: "Walk", name: str, node: Placeholder | Global, own: objec
         raise
 
 
-def _inert(walk: "Walk", name: str, node: Placeholder, own: object) -> Placeholder:
+def _inert(walk: Walk, name: str, node: Placeholder, own: object) -> Placeholder:
     """A placeholder whose contents are real."""
     inert: Placeholder = walk.remember(node, Placeholder(node.name, called=node.called))
     own_args = (own.default_factory,) if isinstance(own, defaultdict) else None
@@ -284,14 +284,14 @@ def _inert(walk: "Walk", name: str, node: Placeholder, own: object) -> Placehold
     return _with_contents(walk, name, node, inert, own)
 
 
-def _with_contents(walk: "Walk", name: str, node: Placeholder, inert: Placeholder, own: object) -> Placeholder:
+def _with_contents(walk: Walk, name: str, node: Placeholder, inert: Placeholder, own: object) -> Placeholder:
     inert.state = walk.value(name, node.state, own_attributes(own))
     inert.elements = walk.value(name, node.elements, own)
     inert.entries = walk.value(name, node.entries, own)
     return inert
 
 
-def _known_object(walk: "Walk", name: str, node: Placeholder, own: object) -> object:
+def _known_object(walk: Walk, name: str, node: Placeholder, own: object) -> object:
     if node.name == "torch._C.Generator":
         # Its state is a host tensor, which must hold its data first.
         inert = Placeholder(node.name, walk.value(name, node.args), state=walk.loader.load(name, node.state))
@@ -305,7 +305,7 @@ def _known_object(walk: "Walk", name: str, node: Placeholder, own: object) -> ob
         return inert
 
 
-def _allowed_object(walk: "Walk", name: str, node: Placeholder, allowed: Any) -> object:
+def _allowed_object(walk: Walk, name: str, node: Placeholder, allowed: Any) -> object:
     """What unpickling does, for a class or a function that the caller allowed."""
     args = walk.value(name, node.args)
     walk.loader.finish()
@@ -324,7 +324,7 @@ def _allowed_object(walk: "Walk", name: str, node: Placeholder, allowed: Any) ->
     return instance
 
 
-def _held_object(walk: "Walk", name: str, node: Placeholder, own: object, receiver: Receiver) -> object:
+def _held_object(walk: Walk, name: str, node: Placeholder, own: object, receiver: Receiver) -> object:
     """An object of a class that the receiver already holds, rebuilt as data."""
     class_name, args = node.name, node.args
     if args and class_name == "<computed class>":
@@ -357,7 +357,7 @@ def _held_by_name(path: str, name: str, receiver: Receiver) -> object:
     raise receiver.refusal(path, name, None)
 
 
-def make_encoded(walk: "Walk", name: str, node: dict[object, Any]) -> object:
+def make_encoded(walk: Walk, name: str, node: dict[object, Any]) -> object:
     try:
         if subclass := subclass_node(node):
             return make_tensor(walk, name, subclass)
@@ -376,14 +376,14 @@ def make_encoded(walk: "Walk", name: str, node: dict[object, Any]) -> object:
         raise DamagedError(f"the encoded value {name} is malformed") from None
 
 
-def _without_gpu(walk: "Walk", name: str, state: torch.Tensor) -> torch.Tensor:
+def _without_gpu(walk: Walk, name: str, state: torch.Tensor) -> torch.Tensor:
     if walk.receiver:
         raise MismatchError(f"{name} is a CUDA generator, and there is no GPU here to make it on.")
     walk.loader.stand_ins.add(f"{name} is a CUDA generator's state, since there is no GPU here")
     return state
 
 
-def _encoded_object(walk: "Walk", name: str, kind: str, class_name: str, contents: Any) -> object:
+def _encoded_object(walk: Walk, name: str, kind: str, class_name: str, contents: Any) -> object:
     contents = walk.value(name, contents)
     cls = walk.held_class(class_name) or allowed_globals().get(class_name) or imported_class(class_name)
     why = None

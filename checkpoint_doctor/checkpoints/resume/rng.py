@@ -16,7 +16,7 @@ from ..index import SavedTensor, Section, dotted, key_text
 from ..live.generator_states import global_generator, set_state
 from ..live.ranks import RankGroup
 from ..live.targets import Target, cuda_device, parameters_of
-from ..tree import as_mapping, named_children, storages
+from ..tree import as_mapping, siblings, storages
 from .extras import is_used
 from .job import Job
 
@@ -133,10 +133,7 @@ def _other_devices(job: Job, sections: list[Section]) -> set[str]:
     for section in sections:
         for saved in section.state if isinstance(section.state, list) else [section.state]:
             keys += [key_text(key) for key, value in (as_mapping(saved) or {}).items() if value is not None]
-        parent = job.index.root
-        for key in section.path[:-1]:
-            parent = named_children(parent).get(key)
-        for key, value in named_children(parent).items():
+        for key, value in siblings(job.index.root, section.path).items():
             if isinstance(value, SavedTensor | list) and RNG_NAME.search(dotted((*section.path[:-1], key))):
                 keys.append(key_text(key))
     return {match[0] for key in keys if (match := _OTHER_DEVICE.search(key))}

@@ -30,8 +30,8 @@ from ..index import (
     key_text,
 )
 from ..storage.file_bytes import Spool
-from ..tree import PLAIN_TYPES, attributes, named_children, pickled_array, tensors
-from .trees import ABSENT, rebuilt
+from ..tree import PLAIN_TYPES, attributes, named_children, pickled_array, rebuilt, tensors
+from .trees import ABSENT
 from .values import Values
 
 # What weights_only calls, and the names that it takes as values.

@@ -22,10 +22,16 @@ def chosen_sections(index: Index, names: list[str]) -> list[Section]:
         by_key = section_at(index, name, "other") if name else None
         found = [by_key] if by_key else [section for section in index.sections if section.role == name]
         if not found:
-            has = [f"{section.key or 'the whole file'} ({section.role})" for section in index.sections]
-            raise UsageError(f"it has no role or key {name!r}. Its sections are: {listing(has, 12) or 'none'}")
+            raise UsageError(
+                f"it has no section {name!r}. It has: {listing(map(_shown, index.sections), 12) or 'none'}"
+            )
         chosen.update({section.key: section for section in found})
     return [section for section in chosen.values() if not any(is_inside(section, other) for other in chosen.values())]
+
+
+def _shown(section: Section) -> str:
+    key = section.key or "the whole file"
+    return key if section.role in (key, "other") else f"{key} ({section.role})"
 
 
 def refuse_own_states(index: Index) -> None:

@@ -1,13 +1,13 @@
 """Listing an index's leaves, and copying its tree with parts replaced or left out. The index is never changed."""
 
-from collections import Counter, OrderedDict
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 from ..formats import limits
 from ..index import Index, KeyPath, Placeholder, SavedTensor, Section, dotted
-from ..tree import as_mapping, leaves_by_path, named_children
+from ..tree import as_mapping, leaves_by_path, named_children, rebuilt
 
 # A node that is shared at many levels has exponentially many names.
 _MOST_NAMES = 4 * limits.TENSORS
@@ -37,15 +37,6 @@ def values_by_path(root: object) -> Iterator[tuple[KeyPath, Any]]:
         return any(isinstance(item, dict | list | tuple | SavedTensor) for item in node)
 
     return leaves_by_path(root, goes_into, most=_MOST_NAMES)
-
-
-def rebuilt(like: object, items: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
-    """A dict of the same kind, with the versions that a state dict keeps in an attribute."""
-    if not isinstance(like, OrderedDict):
-        return dict(items)
-    mapping = OrderedDict(items)
-    vars(mapping).update(vars(like))
-    return mapping
 
 
 def edited(node: Any, edits: dict[KeyPath, Any]) -> Any:

@@ -119,6 +119,12 @@ class Reader:
                 raise UnreadableError(f"{values.name} cannot be read ({error.strerror})") from None
         return cast(out.reshape(-1), saved_dtype, values.dtype, values.name).view(np.uint8)
 
+    def as_floats(self, name: str, *alike: DenseTensor) -> Iterator[list[NDArray[np.float32]]]:
+        """The same block of each of these floating-point tensors, one block after another."""
+        wide = [replace(values_of(tensor, name), dtype="float32") for tensor in alike]
+        for block in blocks(*wide):
+            yield [self.read(values, block).view(np.float32) for values in wide]
+
     def corrupt(self) -> list[str]:
         """Names of tensors. A checksum is of a whole storage, so this reads what is left of each that was used."""
         storages = [storage for storage in self._read if storage.crc32 is not None]

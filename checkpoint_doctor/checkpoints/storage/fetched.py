@@ -33,11 +33,11 @@ def threads_for(path: str) -> int:
     return PARALLEL_REQUESTS if is_remote(path) else 1
 
 
-def joined_ranges(ranges: Iterable[Range]) -> list[Range]:
-    """In order, with neighbours made into one, up to the size of a chunk."""
+def joined_ranges(ranges: Iterable[Range], gap_bytes: int = _GAP_BYTES, most_bytes: float = CHUNK_BYTES) -> list[Range]:
+    """In order, with neighbours made into one."""
     runs: list[Range] = []
     for start, end in sorted(ranges):
-        if runs and start - runs[-1][1] <= _GAP_BYTES and end - runs[-1][0] <= CHUNK_BYTES:
+        if runs and start - runs[-1][1] <= gap_bytes and end - runs[-1][0] <= most_bytes:
             runs[-1] = runs[-1][0], max(runs[-1][1], end)
         else:
             runs.append((start, end))

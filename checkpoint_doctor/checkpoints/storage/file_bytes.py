@@ -8,7 +8,6 @@ import weakref
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from typing import IO
 
 from ...base.dtypes import ITEM_BYTES
@@ -204,24 +203,6 @@ def storage_chunks(file: OpenFile, storage: Storage, buffer: memoryview | None =
         chunk = buffer[: storage.nbytes - start]
         read_into(file, chunk, storage.offset + start)
         yield chunk
-
-
-def byte_blocks(storage: Storage, start: int, nbytes: int, block_bytes: int) -> Iterator[bytes]:
-    """A run of a storage's bytes, in blocks that are all of one size but the last."""
-    if storage.encoding == "raw" and storage.offset is not None:
-        storage, start = replace(storage, offset=storage.offset + start, nbytes=nbytes), 0
-    pending, position = bytearray(), 0
-    with opened(storage.source) as file:
-        for chunk in storage_chunks(file, storage):
-            pending += chunk[max(0, start - position) : start + nbytes - position]
-            position += len(chunk)
-            while len(pending) >= block_bytes:
-                yield bytes(pending[:block_bytes])
-                del pending[:block_bytes]
-            if position >= start + nbytes:
-                break
-    if pending:
-        yield bytes(pending)
 
 
 def _inflated(file: OpenFile, offset: int, encoded_bytes: int, nbytes: int) -> Iterator[bytes]:

@@ -6,6 +6,7 @@ copy, and gives it up. Deleting or replacing the file does no harm, since it is 
 
 import contextlib
 import io
+import math
 import os
 import signal
 import subprocess
@@ -17,7 +18,7 @@ from ...base.errors import changed_while_read
 from ...base.host import ranks_on_this_host
 from ...base.mounts import mount_of
 from ...base.text import MIB
-from .fetched import Range
+from .fetched import Range, joined_ranges
 
 if sys.platform == "linux":
     import fcntl
@@ -63,7 +64,8 @@ class LeasedFile(io.FileIO):
             fcntl.fcntl(self, fcntl.F_SETLEASE, fcntl.F_RDLCK)
             fcntl.fcntl(self, fcntl.F_SETOWN, 0)
             descriptors = self.fileno(), copy.fileno()
-            words = [*descriptors, _seconds_to_copy(), *(f"{start}:{end}" for start, end in _joined(ranges))]
+            runs = joined_ranges(ranges, _GAP_BYTES, math.inf)
+            words = [*descriptors, _seconds_to_copy(), *(f"{start}:{end}" for start, end in runs)]
             self._keeper = subprocess.Popen(
                 [sys.executable, "-I", "-S", str(Path(__file__).with_name("lease_keeper.py")), *map(str, words)],
                 bufsize=0,
@@ -109,13 +111,3 @@ class LeasedFile(io.FileIO):
                 fcntl.fcntl(self, fcntl.F_SETLEASE, fcntl.F_UNLCK)
         self._copy.close()
         super().close()
-
-
-def _joined(ranges: list[Range]) -> list[Range]:
-    joined: list[Range] = []
-    for start, end in sorted(ranges):
-        if joined and start - joined[-1][1] < _GAP_BYTES:
-            joined[-1] = joined[-1][0], max(end, joined[-1][1])
-        else:
-            joined.append((start, end))
-    return joined

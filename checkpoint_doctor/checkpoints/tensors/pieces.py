@@ -9,7 +9,7 @@ from zlib_ng.zlib_ng import crc32_combine
 from ...base.dtypes import ITEM_BYTES
 from ...base.errors import DamagedError, MismatchError
 from ..formats.readers.distributed_folder import unpack
-from ..index import CompoundTensor, DenseTensor, SavedTensor, Storage, overlap
+from ..index import CompoundTensor, DenseTensor, SavedTensor, Storage, is_dense, overlap
 from ..live.torch_internals import is_dtensor, local_shard
 
 Chunks = list[tuple[tuple[int, ...], DenseTensor]]
@@ -77,12 +77,8 @@ def is_verbatim(saved: DenseTensor, target: torch.Tensor) -> bool:
         return False
     if target.dtype is not getattr(torch, saved.dtype, None):
         return False
-    expected = 1
-    for step, size, target_step in sorted(zip(saved.stride, saved.shape, target.stride(), strict=True)):
-        if size > 1 and not step == target_step == expected:
-            return False
-        expected *= size
-    return True
+    steps = zip(saved.shape, saved.stride, target.stride(), strict=True)
+    return is_dense(saved.shape, saved.stride) and all(size < 2 or step == own for size, step, own in steps)
 
 
 def cover(storage: Storage, pieces: list[Piece], limit: int) -> list[Piece]:

@@ -25,6 +25,11 @@ from .weights import Caster, Renamer, checked_dtype
 _SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin", ".pth.tar")
 # What save_pretrained writes. The key `model` of such a folder is in none of its files.
 _WEIGHTS_FOLDERS = ("sharded", "folder", "peft")
+# Why the rest is left out without --only, by whether the destination is a safetensors file.
+_WEIGHTS_ONLY = {
+    True: "A .safetensors file holds only the model. Write a .pt to keep the rest.",
+    False: "It is no part of the weights.",
+}
 _NOTHING_WRITTEN = "Nothing was written."
 
 
@@ -58,7 +63,7 @@ def convert_checkpoint(
     """
     path, names = new_destination(destination, source), as_names(only)
     if not split(path)[1].lower().endswith(_SUFFIXES):
-        raise UsageError(f"The suffix of {path} must give its format: {', '.join(_SUFFIXES)}.")
+        raise UsageError(f"Cannot write {path}. End its name with {', '.join(_SUFFIXES[:-1])} or {_SUFFIXES[-1]}.")
     target = None if dtype is None else checked_dtype(dtype)
     index = read_index(source)
     result = Conversion(source=shown(index.path), destination=shown(path))
@@ -74,6 +79,9 @@ def convert_checkpoint(
             refuse_own_states(index)
     if not all(is_whole(index, section) for section in sections or ()):
         raise damage_error(index)
+    if sections is not None:
+        reason = "Not chosen by --only." if names else _WEIGHTS_ONLY[is_safetensors(path)]
+        result.dropped += [Dropped(name, reason) for name in _left_out(index, sections)]
     with explained(index.path, _NOTHING_WRITTEN):
         write_tree(index, _tree(index, sections, target, rename or {}, result), path, result, progress)
     result.verdict = f"Wrote {result.destination} ({format_size(result.file_bytes)})."
@@ -115,9 +123,8 @@ def _tree(
             result.changed.append(Change(section.key, "A pickled module is now its state dict.", noticed=True))
     if sections is None:
         return with_sections(index, states | _without_partitions(index, result))
-    result.dropped += [Dropped(name, "Not among the sections to write.") for name in _left_out(index, sections)]
     if len(sections) == 1 and sections[0].path and index.format not in _WEIGHTS_FOLDERS:
-        result.changed.append(Change(sections[0].key, "It is now the whole file, and under no key.", noticed=True))
+        result.changed.append(Change(sections[0].key, "The file is this alone, with no key around it.", noticed=True))
     return tree_of(index, {section: states.get(section, content(section)) for section in sections})
 
 

@@ -12,9 +12,9 @@ from ...base.text import counted, listing
 from ...checkpoints.formats.readers.distributed_folder import FlatOptimizer
 from ...checkpoints.index import CompoundTensor, DenseTensor, KeyPath, SavedTensor, Section, dotted
 from ...checkpoints.rewrite.casting import CAST_DTYPES
-from ...checkpoints.rewrite.trees import edited, rebuilt, values_by_path
+from ...checkpoints.rewrite.trees import edited, values_by_path
 from ...checkpoints.rewrite.values import Values, tie_of, values_of
-from ...checkpoints.tree import as_mapping
+from ...checkpoints.tree import as_mapping, rebuilt
 
 _SHORT_NAMES = {"fp16": "float16", "half": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
 

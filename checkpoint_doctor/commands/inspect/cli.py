@@ -1,16 +1,19 @@
 """ckpt-doctor inspect"""
 
+import os
+import shlex
 from typing import Annotated
 
 import typer
 
+from ...base.errors import UnreadableError, UsageError
 from ..options import FailLevel, FailOn, HtmlFile, JsonFlag, MarkdownFile
 from ..output import Output, checked_outputs
 from ..progress import percent_lines, progress_bar
 
 
 def inspect(
-    path: Annotated[str, typer.Argument(metavar="PATH", help="A checkpoint file or folder.")],
+    path: Annotated[str, typer.Argument(metavar="PATH", help="A checkpoint: a file, a folder or a URL.")],
     verify: Annotated[bool, typer.Option("--verify", help="Read all data: check checksums, find NaN and Inf.")] = False,
     tensors: Annotated[bool, typer.Option("--tensors", help="List every tensor.")] = False,
     pattern: Annotated[
@@ -24,7 +27,8 @@ def inspect(
     markdown: MarkdownFile = None,
     fail_on: FailLevel = FailOn.error,
 ) -> int:
-    """Say what a checkpoint holds and what resuming it will cost. Needs no GPU, and runs none of the file's code.
+    """Say what a checkpoint holds, what is wrong with it, and what resuming it will cost. Needs no GPU, and runs
+    none of the file's code.
 
     \b
     Examples:
@@ -38,5 +42,18 @@ def inspect(
     output = Output(as_json, checked_outputs({"--html": html, "--markdown": markdown}, [path]), fail_on.value)
     with progress_bar(percent_lines() if verify else None) as progress:
         listed = tensors if pattern is None else pattern
-        result = inspect_checkpoint(path, verify=verify, tensors=listed, progress=progress)
+        try:
+            result = inspect_checkpoint(path, verify=verify, tensors=listed, progress=progress)
+        except UnreadableError:
+            _refuse_a_recording(path)
+            raise
     return output.emit(result, lambda: inspection_document(result))
+
+
+def _refuse_a_recording(path: str) -> None:
+    from ...recording.reader import is_recording
+
+    if os.path.isfile(path) and is_recording(path):
+        raise UsageError(
+            f"{path} is a recording, not a checkpoint. Read it with: ckpt-doctor report {shlex.quote(path)}"
+        )

@@ -5,14 +5,14 @@ from typing import Any
 
 from ...analysis.checkpoint.inspection import inspect_checkpoint, verified
 from ...analysis.checkpoint.optimizer_state import stale_optimizers, unlisted_entries
+from ...analysis.checkpoint.underflow import half_precision_moments
 from ...base.collector import collector_paused
 from ...base.errors import DamagedError, UsageError
 from ...base.results import Dropped, Progress, Repair
-from ...base.text import counted, format_size, listing
+from ...base.text import format_size, listing
 from ...checkpoints import keys
 from ...checkpoints.formats.reader import read_index
 from ...checkpoints.formats.salvage import can_salvage, holds_all, is_whole
-from ...checkpoints.formats.underflow import half_precision_moments
 from ...checkpoints.index import HEADER_KEY, Index, KeyPath, Section, Storage, dotted
 from ...checkpoints.rewrite import zero
 from ...checkpoints.rewrite.selection import header_for, refuse_own_states
@@ -23,7 +23,10 @@ from ...checkpoints.tree import as_mapping, named_children, storage_bytes, stora
 
 _WITHOUT = {
     "model": "A resume needs these weights from an earlier checkpoint.",
-    "optimizer": "A resume starts a new optimizer, so it is not exact: warm the learning rate up.",
+    "optimizer": (
+        "Your script must skip loading it and start a new optimizer, so the resume is not exact: warm the learning "
+        "rate up."
+    ),
     "ema": "A resume starts its average again.",
     "scheduler": "A resume starts its schedule again, unless you step it forward.",
     "scaler": "A resume finds its loss scale again, and may skip a few steps.",
@@ -124,10 +127,10 @@ def _mended_tree(index: Index, broken: list[Section], corrupt: Collection[Storag
 
 def _loss(section: Section, corrupt: Collection[Storage]) -> str:
     every = storages(section.node)
-    if lost := sum(storage.offset is None for storage in every):
-        return f"The data of {lost:,} of its {counted(len(every), 'tensor')} is missing."
-    if wrong := sum(storage in corrupt for storage in every):
-        return f"The data of {wrong:,} of its {counted(len(every), 'tensor')} does not match its checksum."
+    lost, wrong = sum(item.offset is None for item in every), sum(item in corrupt for item in every)
+    if count := lost or wrong:
+        data = "Its data" if count == len(every) else f"The data of {count:,} of its {len(every):,} tensors"
+        return f"{data} {'is missing' if lost else 'does not match its checksum'}."
     return "A part of it is missing."
 
 

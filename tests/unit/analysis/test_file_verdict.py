@@ -19,4 +19,4 @@ def test_the_verdict_leads_with_a_dtype_mismatch():
 
 def test_no_warning_is_left_out_of_the_verdict():
     for code in (code for code, severity in SEVERITIES.items() if severity == "warning"):
-        assert verdict_with(code).removesuffix(CONTENTS) not in ("", "No problem found. "), code
+        assert not verdict_with(code).startswith((CONTENTS, "No problem found")), code

@@ -13,6 +13,8 @@ from safetensors.torch import save_file
 from support import codes, finding, flip_byte, net, plain_save, rezip, trained, untrained
 
 from checkpoint_doctor import CheckpointError, inspect_checkpoint, safe_resume, save_checkpoint
+from checkpoint_doctor.base.errors import UsageError
+from checkpoint_doctor.commands.inspect.cli import inspect
 from checkpoint_doctor.commands.inspect.report import inspection_document
 from checkpoint_doctor.render.terminal import render_text
 
@@ -289,3 +291,9 @@ def test_the_format_from_before_1_6_is_said_to_be_refused(path):
 def test_scores_and_counters_are_no_model(path, entry, role):
     torch.save({"state_dict": net().state_dict(), "best_k_models": entry}, path)
     assert [section.role for section in inspect_checkpoint(path).sections] == ["model", role]
+
+
+def test_a_recording_is_sent_to_report(path):
+    path.write_text('{"event":"recording"}\n')
+    with pytest.raises(UsageError, match=f"is a recording.* ckpt-doctor report {path}"):
+        inspect(str(path))

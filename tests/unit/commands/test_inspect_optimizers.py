@@ -10,7 +10,7 @@ from support import codes, finding, net, plain_save, rezip, train, trained
 from torch.overrides import TorchFunctionMode
 
 from checkpoint_doctor import inspect_checkpoint, save_checkpoint
-from checkpoint_doctor.checkpoints.formats import underflow
+from checkpoint_doctor.checkpoints.rewrite import values
 
 
 def cast_state(optimizer, **dtypes):
@@ -33,7 +33,7 @@ def embedding_optimizer(gradients, make=torch.optim.Adam):
 @pytest.mark.parametrize("first_dtype", [torch.float16, torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("container", ["zip", "compressed", "sharded"])
 def test_second_moments_that_float16_lost(path, monkeypatch, container, first_dtype):
-    monkeypatch.setattr(underflow, "_BLOCK_VALUES", 3)
+    monkeypatch.setattr(values, "BLOCK_BYTES", 12)
     optimizer = embedding_optimizer([1.0, 1e-3, 1.0, -1e-4])
     state = cast_state(optimizer, exp_avg=first_dtype, exp_avg_sq=torch.float16)
     if container == "sharded":

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from checkpoint_doctor.base.errors import UsageError
 from checkpoint_doctor.launch.children import Start, run_child
 
 
@@ -47,3 +48,10 @@ def test_a_real_run_gets_a_schedulers_signal_and_the_time_to_save(tmp_path, numb
     assert run_child(start, signal_once, foreground=True, is_real_run=True).status == 7
     assert (tmp_path / "saved").exists()
     assert signal.getsignal(number) is earlier
+
+
+@pytest.mark.parametrize(("program", "said"), [("go.sh", "a file, not a command.*: bash go.sh"), ("og.sh", "no such")])
+def test_a_script_given_without_its_interpreter(tmp_path, program, said):
+    (tmp_path / "go.sh").touch()
+    with pytest.raises(UsageError, match=said):
+        run_child(Start([program], dict(os.environ), cwd=str(tmp_path)), lambda _: None)

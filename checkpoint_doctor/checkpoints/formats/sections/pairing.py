@@ -4,8 +4,9 @@ from collections import defaultdict, deque
 from collections.abc import Hashable
 from typing import Any
 
+from ....base.dtypes import is_floating
 from ...index import Index, SavedTensor, Section
-from ...keys import unwrapped
+from ...keys import is_running_statistic, unwrapped
 from ...optimizer_kinds import COUNTER_KEYS, PARAMETER_SHAPED_KEYS, saved_names
 from ...tree import view_identity
 
@@ -16,6 +17,11 @@ def distinct_weights(section: Section) -> dict[str, SavedTensor]:
         if isinstance(value, SavedTensor) and isinstance(key, str):
             first.setdefault(view_identity(value), (key, value))
     return dict(first.values())
+
+
+def may_train(key: str, weight: SavedTensor) -> bool:
+    """Whether an entry of a module's state dict may be a parameter."""
+    return not is_running_statistic(key) and (is_floating(weight.dtype) or weight.dtype.startswith("complex"))
 
 
 def moments(entry: object) -> dict[Any, SavedTensor]:
@@ -33,7 +39,7 @@ def pair_state(index: Index, optimizer: Section, weights: dict[str, SavedTensor]
     by_name = {unwrapped(key): key for key in weights}
     by_shape: dict[tuple[int, ...], deque[str]] = defaultdict(deque)
     for key, weight in weights.items():
-        if not key.endswith(("running_mean", "running_var")) and ("float" in weight.dtype or "complex" in weight.dtype):
+        if may_train(key, weight):
             by_shape[weight.shape].append(key)
     recorded = index.parameter_names(optimizer)
     pairs = {}

@@ -9,7 +9,7 @@ import dataclasses
 import inspect
 import itertools
 import warnings
-from collections import Counter, OrderedDict
+from collections import Counter
 from typing import Any
 
 import torch
@@ -31,6 +31,7 @@ from ...live.torch_internals import (
 )
 from ...tensors.pieces import is_streamable
 from ...tensors.transfer import torch_dtype
+from ...tree import rebuilt
 from ..job import Job
 from ..loader import Loader
 from ..salvage import require_whole
@@ -78,7 +79,7 @@ class ModelStep:
                 job.lazy_shapes[self.live[key]] = value.shape
         self.unfilled = unfilled_tensors(model, self.live, [*self.match.missing, *self.match.mismatched])
         self.streamed: dict[str, torch.Tensor] = {}
-        self.state: OrderedDict[str, Any] = OrderedDict()
+        self.state: dict[str, Any] = {}
 
     def _check_casts(self) -> None:
         """After `self.mean = 0.9 * self.mean`, a buffer that began as torch.tensor(0) holds floats, and so it stays."""
@@ -101,11 +102,10 @@ class ModelStep:
                 self.match.mismatched[key] = f"has {dtypes[0]} values in the file that its {dtypes[1]} cannot hold"
         self.exact_casts -= left_to_hooks
 
-    def _rehearse(self, saved: OrderedDict[str, Any]) -> None:
+    def _rehearse(self, saved: dict[str, Any]) -> None:
         """Hooks may rename, add or resize what looks wrong, so let them try on a copy that holds no data."""
         match = self.match
-        state = OrderedDict((key, _hollow(value)) for key, value in saved.items())
-        vars(state).update(vars(saved))
+        state = rebuilt(saved, ((key, _hollow(value)) for key, value in saved.items()))
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
@@ -154,8 +154,8 @@ class ModelStep:
         for key in {id(target): key for key, target in self.streamed.items()}.values():
             self.loader.fill(self._label(key), self.match.state[key], self.streamed[key])
 
-    def _load(self, loader: Loader, state: OrderedDict[str, Any]) -> OrderedDict[str, Any]:
-        loaded: OrderedDict[str, Any] = loader.load(self.section.key, state, own=self.live)
+    def _load(self, loader: Loader, state: dict[str, Any]) -> dict[str, Any]:
+        loaded: dict[str, Any] = loader.load(self.section.key, state, own=self.live)
         return loaded
 
     def apply(self) -> None:
@@ -225,15 +225,11 @@ def _with_tensor_subclasses(job: Job, section: Section) -> Section:
     tensors = {key: tensor for key, node in section.state.items() if (tensor := subclass_node(node))}
     if not tensors or not job.index.header:
         return section
-    state = _without(section.state, {})
-    state.update(tensors)
-    return dataclasses.replace(section, state=state)
+    return dataclasses.replace(section, state=rebuilt(section.state, (section.state | tensors).items()))
 
 
-def _without(state: OrderedDict[str, Any], keys: dict[str, str]) -> OrderedDict[str, Any]:
-    kept = OrderedDict((key, value) for key, value in state.items() if key not in keys)
-    vars(kept).update(getattr(state, "__dict__", {}))
-    return kept
+def _without(state: dict[str, Any], keys: dict[str, str]) -> dict[str, Any]:
+    return rebuilt(state, (item for item in state.items() if item[0] not in keys))
 
 
 def _hollow(saved: Any) -> Any:

@@ -5,14 +5,13 @@ from typing import Any
 
 import torch
 
-from ....base.dtypes import is_floating
 from ....base.errors import MismatchError
 from ....base.text import counted, listing
-from ...formats.sections.pairing import distinct_weights
+from ...formats.sections.pairing import distinct_weights, may_train
 from ...index import SavedTensor, Section
-from ...keys import is_running_statistic, unwrapped
+from ...keys import unwrapped
 from ...live.targets import OUTSIDE_PARAMETERS_KEY, key_of
-from ...live.torch_internals import is_stock
+from ...live.torch_internals import is_stock, optimized_parameters
 from ...optimizer_kinds import COUNTER_KEYS, KINDS, PARAMETER_SHAPED_KEYS, OptimizerKind, saved_kind, saved_names
 from ...tree import named_children
 from ..job import Job
@@ -39,7 +38,7 @@ def match_state(job: Job, optimizer: Any, saved: dict[str, Any], section: Sectio
     if job.strict and not pairing.is_unchanged:
         differences = "; ".join(_other_sizes(optimizer.param_groups, groups) + pairing.describe())
         raise MismatchError(f"{differences}. {_REBUILD}, {_RESCUE}")
-    params = [param for group in optimizer.param_groups for param in group["params"]]
+    params = optimized_parameters(optimizer)
     ids = [saved_id for group in groups for saved_id in group["params"]]
     match = StateMatch(pairing, pairing.origins(len(optimizer.param_groups)))
     match.groups = merged_groups(optimizer, groups, pairing, match.origins)
@@ -287,10 +286,7 @@ def _saved_weights(job: Job) -> dict[str, Shape]:
         models = [section for section in models if section.key == job.result.restored.get("model")]
     weights = {unwrapped(key): value for section in models for key, value in distinct_weights(section).items()}
     return {
-        name: value.shape
-        for name, value in weights.items()
-        if name not in job.buffer_names and not is_running_statistic(name)
-        if is_floating(value.dtype) or value.dtype.startswith("complex")
+        name: item.shape for name, item in weights.items() if name not in job.buffer_names and may_train(name, item)
     }
 
 

@@ -1,13 +1,10 @@
 """The settings and the schedule of each live group, also where it is not one of the saved groups."""
 
 from numbers import Real
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..settings import constructor_arguments
-from .pairing import Pairing
-
-if TYPE_CHECKING:
-    from .pairing import StateMatch
+from .pairing import Pairing, StateMatch
 
 # Where the schedulers of torch and timm keep one value for each group.
 _PER_GROUP = {"base_lrs", "lr_lambdas", "min_lrs", "max_lrs", "base_momentums", "max_momentums", "base_values"}
@@ -54,7 +51,7 @@ def _new_group(optimizer: Any, live: dict[str, Any], source: dict[str, Any], has
     return group
 
 
-def regrouped_scheduler(live: dict[str, Any], saved: dict[str, Any], match: "StateMatch") -> dict[str, Any]:
+def regrouped_scheduler(live: dict[str, Any], saved: dict[str, Any], match: StateMatch) -> dict[str, Any]:
     """A scheduler's saved state, with a value for each of the groups that its optimizer has now."""
     state = dict(saved)
     for key in _PER_GROUP & set(saved) & set(live):

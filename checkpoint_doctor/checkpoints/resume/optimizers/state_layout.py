@@ -8,13 +8,13 @@ from typing import Any
 import torch
 
 from ....base.dtypes import dtype_text, is_floating
-from ...index import CompoundTensor, DenseTensor, Index, SavedTensor, Section
-from ...live.torch_internals import is_dtensor, is_plain_strided, wraps_tensors
+from ...index import CompoundTensor, DenseTensor, Index, SavedTensor, Section, is_dense
+from ...live.torch_internals import is_dtensor, is_plain_strided, optimized_parameters, wraps_tensors
 from ...optimizer_kinds import COUNTER_KEYS, OptimizerKind
 from ...tensors.pieces import is_streamable
 from ...tensors.transfer import torch_dtype
 from ...tree import storages
-from ..allocation import Place, is_dense
+from ..allocation import Place
 from ..loader import Loader
 
 _CPU = torch.device("cpu")
@@ -167,7 +167,7 @@ def offloaded_buffers(optimizer: torch.optim.Optimizer) -> dict[torch.Tensor, di
 
     A new tensor would be neither pinned nor mapped, so the saved values are written into these.
     """
-    params = [param for group in optimizer.param_groups for param in group["params"]]
+    params = optimized_parameters(optimizer)
     on_host = [
         (param, key, value)
         for param in params

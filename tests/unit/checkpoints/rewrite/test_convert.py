@@ -168,7 +168,7 @@ def test_only_keeps_sections_by_role_or_key(path, tmp_path):
     convert_checkpoint(path, tmp_path / "two.pt", only=["optimizer", "epoch", "model.0"])
     expected = {"optimizer": optimizer.state_dict(), "epoch": 3, "model": {"0": model[0].state_dict()}}
     assert_same(load(tmp_path / "two.pt"), expected)
-    with pytest.raises(UsageError, match=r"no role or key 'scaler'.* state_dict_ema \(ema\)"):
+    with pytest.raises(UsageError, match=r"no section 'scaler'.* state_dict_ema \(ema\)"):
         convert_checkpoint(path, tmp_path / "none.pt", only="scaler")
 
 

@@ -65,7 +65,7 @@ def test_a_cut_file_keeps_its_model_and_small_values_but_not_half_an_optimizer(p
     assert_same(load(copy), {"model": model.state_dict(), "epoch": 3, "config": {"lr": 0.1}})
     assert load(copy)["model"]._metadata == model.state_dict()._metadata
     assert names(result.dropped) == ["optimizer"]
-    assert "starts a new optimizer" in result.dropped[0].reason
+    assert "start a new optimizer" in result.dropped[0].reason
     assert path.read_bytes() == before
 
 
