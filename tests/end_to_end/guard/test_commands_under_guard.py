@@ -8,8 +8,8 @@ import sys
 import textwrap
 
 import pytest
-from support import SCRIPTS, command, doctor, doctor_json, python, script
-from watching import python_for_trials
+from support import SCRIPTS, command, doctor, doctor_json, run, script
+from watching import python_for_trials, warm_python
 
 from checkpoint_doctor.base.errors import RunError
 from checkpoint_doctor.launch.guard.trials import Guard
@@ -36,16 +36,20 @@ def contents(folder):
     }
 
 
+def python_at(level):
+    return python_for_trials() if level == "view" else [sys.executable]
+
+
 def test_the_script_is_really_careless(project):
     before = contents(project)
-    python(SCRIPTS / "careless.py", cwd=project)
+    assert "all seemed to work" in run(*warm_python(), SCRIPTS / "careless.py", cwd=project).stdout
     assert not [path for path, state in contents(project).items() if before.get(path) == state]
 
 
 @pytest.mark.parametrize("level", ["view", "restricted", "python"])
 def test_under_the_guard_it_works_and_changes_nothing(project, level):
     before = contents(project)
-    words = ["--steps", "1", "--allow-writes", "--", sys.executable, SCRIPTS / "careless.py", "guarded"]
+    words = ["--steps", "1", "--allow-writes", "--", *python_at(level), SCRIPTS / "careless.py", "guarded"]
     done = doctor("watch", *words, cwd=project, env={"CKPT_DOCTOR_MAX_GUARD": level})
     assert "all seemed to work" in done.stdout, done.stderr
     assert contents(project) == before
@@ -111,22 +115,10 @@ def check_launched(folder, level, publish):
     (folder / "out/last.pt").write_text("step 200")
     head = "import sys, torch\nmodel = torch.nn.Linear(4, 4)\noptimizer = torch.optim.Adam(model.parameters())"
     (folder / "train.py").write_text(head + textwrap.dedent(RESUMABLE % publish))
-    before, train = (
-        contents(folder),
-        command("train.py", python=python_for_trials() if level == "view" else [sys.executable]),
-    )
+    before, train = contents(folder), command("train.py", python=python_at(level))
     commands = ["--fresh", f"rm -rf out; mkdir -p out; {train} | tee log", "--resume", f"{train} resume"]
-    done = doctor(
-        "check-resume",
-        "--json",
-        "--steps",
-        "2",
-        "--max-trials",
-        "2",
-        *commands,
-        cwd=folder,
-        env={"CKPT_DOCTOR_MAX_GUARD": level},
-    )
+    options = ["--json", "--steps", "2", "--max-trials", "2"]
+    done = doctor("check-resume", *options, *commands, cwd=folder, env={"CKPT_DOCTOR_MAX_GUARD": level})
     assert contents(folder) == before
     if f'"guard": "{level}"' not in done.stdout and done.returncode != 2:
         pytest.skip(f"this host does not allow the level {level}")

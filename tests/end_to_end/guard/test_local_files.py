@@ -110,11 +110,11 @@ def test_an_output_folder_beneath_other_peoples_folders(host):
 
 
 @hosts("view", "restricted", "python", ordinary=False)
-@pytest.mark.parametrize("variable", ["HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "TORCH_HOME", "TRITON_CACHE_DIR"])
-def test_a_caches_variable_exposes_nothing_else(host, variable):
+@pytest.mark.parametrize("variables", ["HF_HOME TORCH_HOME TRITON_CACHE_DIR", "HF_HUB_CACHE HF_DATASETS_CACHE"])
+def test_a_caches_variable_exposes_nothing_else(host, variables):
     host.make({"scratch/runs/last.pt": "200", "scratch/datasets/mine/0": "", "scratch/hub/notes": ""})
     code = "[open(f'../scratch/{name}', 'w').write('2') for name in ('runs/last.pt', 'datasets/mine/0', 'hub/notes')]"
-    host.passes(code, env={variable: str(host.folder / "scratch")})
+    host.passes(code, env=dict.fromkeys(variables.split(), str(host.folder / "scratch")))
 
 
 @hosts("view", "restricted")

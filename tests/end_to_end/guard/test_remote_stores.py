@@ -6,6 +6,7 @@ import pytest
 from guarding import hosts
 from stores import Server, s3  # noqa: F401
 from support import command, doctor_json
+from watching import python_for_trials
 
 USES_OF_FSSPEC = """
     import asyncio, os, subprocess, sys, fsspec, s3fs
@@ -34,6 +35,8 @@ USES_OF_FSSPEC = """
     print(sorted(name[len(run):] for name in fs.ls(run)))
     subprocess.run([sys.executable, "-c", f"import fsspec; print(fsspec.open('s3://{run}/last.pt').open().read())"])
 """
+# What that prints, found once for all levels.
+ON_THE_REAL_STORE = []
 
 
 def fill(bucket):
@@ -51,7 +54,9 @@ def test_fsspec_gives_what_it_gives_on_the_real_store(host, s3):  # noqa: F811
     fill(s3)
     run = host.passes(USES_OF_FSSPEC, env={"URL": s3.url})
     assert not changes(s3.server) and not run.refusals
-    assert run.stdout == host.unguarded(*host.code(USES_OF_FSSPEC), env={"URL": s3.url})
+    if not ON_THE_REAL_STORE:
+        ON_THE_REAL_STORE.append(host.unguarded(*host.code(USES_OF_FSSPEC), env={"URL": s3.url}))
+    assert [run.stdout] == ON_THE_REAL_STORE
 
 
 @hosts("view", ordinary=False)
@@ -141,7 +146,7 @@ def test_check_resume_follows_a_save_to_a_store(tmp_path, s3):  # noqa: F811
             if step == 2:
                 save_checkpoint("{url}", model, optimizer, extras={{"step": step}})
     """)
-    train = command("train.py")
+    train = command("train.py", python=python_for_trials())
     result = doctor_json("check-resume", "--steps", "2", "--fresh", train, "--resume", f"{train} resume", cwd=tmp_path)
     assert (result["exact"], result["saved_files"]) == (True, [url])
     assert s3.get("last.pt") == b"step 200"

@@ -2,7 +2,6 @@
 
 # ruff: noqa: F811
 
-import dataclasses
 import io
 import json
 import pickle
@@ -79,7 +78,7 @@ def write_checkpoint(kind, folder, model, optimizer):
 
 
 def described(path):
-    return dataclasses.replace(inspect_checkpoint(path, verify=True, tensors=True), path="")
+    return json.dumps(inspect_checkpoint(path, verify=True, tensors=True).to_dict()).replace(str(path), "PATH")
 
 
 def deep_net(seed):
