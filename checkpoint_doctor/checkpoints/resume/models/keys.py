@@ -21,7 +21,7 @@ from .pretrained import converted, is_from_save_pretrained, is_transformers_mode
 @dataclass
 class KeyMatch:
     # The saved entries under the model's names. Those that it has no name for are kept: a hook may want them.
-    state: OrderedDict[str, Any]
+    state: dict[str, Any]
     missing: list[str] = field(default_factory=list)
     unexpected: list[str] = field(default_factory=list)
     # Key to what is wrong with it.
