@@ -7,13 +7,13 @@ from ..base.text import listing
 from ..recording.events import Fault, Load, OutOfMemory, StateLoad, Step
 from ..recording.memory_events import STARTUP, FilesRead
 from ..recording.reader import Process, Recording
-from .memory_diff.subtraction import ledger_of
+from .memory_diff.subtraction import bytes_in
 from .processes import (
+    accumulation,
     batch_shapes,
     by_rank,
     highest_peak,
     is_on_gpu,
-    most_common,
     noticeable_bytes,
     steps_done,
     training_processes,
@@ -64,19 +64,13 @@ def other_sign_of_resuming(resumed: Recording, fresh: Recording) -> str | None:
             return f"it unpickled data at {min(lines)}, which the fresh command does not"
         if (process.setup.steps_done_before or 0) > (baseline.setup.steps_done_before or 0):
             return "its optimizer had already counted steps"
-        if _held_bytes(process) - _held_bytes(baseline) >= max(least, noticeable_bytes(baseline)):
+        if bytes_in(process, STARTUP) - bytes_in(baseline, STARTUP) >= max(least, noticeable_bytes(baseline)):
             return "it holds tensors that the fresh command does not"
     return None
 
 
 def _nameless_loads(process: Process) -> set[str]:
     return {load.location for load in process.all(Load) if load.location and not load.path}
-
-
-def _held_bytes(process: Process) -> int:
-    """What start-up had at its peak."""
-    ledger = ledger_of(process, STARTUP)
-    return sum(entry.bytes for entry in ledger.entries) if ledger else 0
 
 
 def _loading(recording: Recording) -> set[tuple[str | None, ...]]:
@@ -109,7 +103,7 @@ def _workload_facts(process: Process) -> dict[str, object]:
     largest = max(batch_shapes(steps[1:]), key=math.prod, default=None)
     return {
         "largest batch": largest and "x".join(map(str, largest)),
-        "number of backward passes a step": most_common(step.backward_passes for step in steps),
+        "number of backward passes a step": accumulation(process),
         "number of ranks": setup.world_size,
         "device": setup.device.partition(":")[0],
     }

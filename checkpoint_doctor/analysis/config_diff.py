@@ -21,7 +21,7 @@ from ..recording.memory_events import (
     UnusedState,
 )
 from ..recording.reader import Process
-from .memory_diff.subtraction import costly_save, ledger_of
+from .memory_diff.subtraction import bytes_in, costly_save
 from .processes import checkpoint_loads, noticeable_bytes
 
 NEEDED_LATER = "needed-later"
@@ -109,7 +109,8 @@ def _trained_later(pair: RunPair) -> Iterator[ConfigChange]:
     if not mine.updated_elements or theirs.updated_elements is None or mine.updated_elements <= theirs.updated_elements:
         return
     is_same_model = (mine.elements, mine.dtypes) == (theirs.elements, theirs.dtypes)
-    if not is_same_model and abs(_weights(pair.run) - _weights(pair.baseline)) > noticeable_bytes(pair.baseline):
+    more_weights = bytes_in(pair.run, TRAINING, PARAMETERS) - bytes_in(pair.baseline, TRAINING, PARAMETERS)
+    if not is_same_model and abs(more_weights) > noticeable_bytes(pair.baseline):
         return
     is_thawed = mine.elements - mine.trained_elements < theirs.elements - theirs.trained_elements
     is_set_up_otherwise = is_thawed or any(own.elements != other.elements for own, other in pair.optimizers())
@@ -126,11 +127,6 @@ def _trained_later(pair: RunPair) -> Iterator[ConfigChange]:
         is_doubtful=True,
         details="The checkpoint has their state, so they trained before it was saved" if is_set_up_otherwise else "",
     )
-
-
-def _weights(process: Process) -> int:
-    ledger = ledger_of(process, TRAINING)
-    return sum(entry.bytes for entry in (ledger.entries if ledger else ()) if entry.category == PARAMETERS)
 
 
 def _loaded_all_its_state(process: Process) -> bool:

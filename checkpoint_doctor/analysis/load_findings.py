@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from ..base.findings import Finding, finding
 from ..base.text import capitalised, format_size, listing
-from ..recording.events import CheckpointHolder, Load, OutOfMemory, Retained, Setup, Split, Startup, StateLoad, Step
+from ..recording.events import CheckpointHolder, Load, OutOfMemory, Setup, Split, Startup, StateLoad, Step
 from ..recording.memory_events import CHECKPOINT, GRADIENTS, OTHER, STARTUP, TRAINING, TrainingConfig
 from ..recording.reader import Process
 from .arrivals.rank import Arrivals
@@ -24,17 +24,18 @@ from .memory_diff.start_up import (
     state_beside_loaded,
     state_twice,
 )
-from .memory_diff.subtraction import ledger_of
+from .memory_diff.subtraction import entries_of, ledger_of
 from .memory_diff.wording import itemise, where_loaded
 from .processes import (
     checkpoint_loads,
     device_of,
-    highest,
     is_on_gpu,
+    last_retained,
     noticeable_bytes,
     over_ranks,
     settings_of,
     steps_done,
+    steps_peak,
 )
 from .state_diff.causes import NEVER_SAVED
 
@@ -164,21 +165,13 @@ def _retentions(process: Process) -> list[Retention]:
     """What was still alive when last looked at, once training was under way or had failed."""
     if not process.all(Step) and not process.all(OutOfMemory):
         return []
-    latest = {event.load: event for event in process.all(Retained)}
     found = []
     for load in checkpoint_loads(process):
-        if (event := latest.get(load.number)) and event.bytes:
+        if (event := last_retained(process, load)) and event.bytes:
             on_device = event.bytes.get(device_of(process) or "", 0)
             uses = [use.location for use in process.all(StateLoad) if load.number in use.loads]
-            found.append(
-                Retention(
-                    load,
-                    on_device,
-                    sum(event.bytes.values()) - on_device,
-                    event.holders,
-                    uses[-1] if uses else None,
-                )
-            )
+            elsewhere = sum(event.bytes.values()) - on_device
+            found.append(Retention(load, on_device, elsewhere, event.holders, uses[-1] if uses else None))
     return found
 
 
@@ -189,10 +182,10 @@ def _who_loaded(process: Process, load: Load) -> str:
 def _checkpoint_retained(resume: Resume) -> Iterator[Finding]:
     process = resume.pair.run
     least = noticeable_bytes(process)
-    ledger, config = ledger_of(process, TRAINING), process.last(TrainingConfig)
+    config = process.last(TrainingConfig)
     optimizers = len(config.optimizers) if config else 1
     for kept in _retentions(process):
-        entries = [entry for entry in (ledger.entries if ledger else ()) if entry.load == kept.load.number]
+        entries = [entry for entry in entries_of(process, TRAINING) if entry.load == kept.load.number]
         # Tensors that the script writes to, such as an EMA's, are live state that came from the file.
         in_use = sum(entry.bytes for entry in entries if entry.category == OTHER and entry.lasts)
         left_over = sum(entry.bytes for entry in entries if entry.category == CHECKPOINT)
@@ -241,7 +234,7 @@ def _release_suggestion(kept: Retention) -> str:
 def _load_peak(resume: Resume) -> Iterator[Finding]:
     process = resume.pair.run
     startup, device = process.last(Startup), device_of(process) or ""
-    training = highest(step.peak_allocated_bytes for step in process.all(Step))
+    training = steps_peak(process)
     if steps_done(process) < 2 or startup is None or startup.peak_allocated_bytes is None or training is None:
         return
     excess, least = startup.peak_allocated_bytes - training, noticeable_bytes(process)

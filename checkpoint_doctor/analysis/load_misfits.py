@@ -8,9 +8,10 @@ from ..base.findings import Finding, finding
 from ..base.text import counted, listing
 from ..checkpoints.keys import unwrapped
 from ..recording.events import StateLoad, Step
+from ..recording.places import short_path
 from ..recording.reader import Process
 from ..recording.resume_events import LASTING, SEEN, Misfit
-from .arrivals.outcomes import IGNORED, Outcome, short_path
+from .arrivals.outcomes import IGNORED, Outcome
 from .arrivals.saved import shared_ending, shared_start
 
 _WRAPPERS = {"module.": "DataParallel or DistributedDataParallel", "_orig_mod.": "torch.compile"}

@@ -8,8 +8,20 @@ from typing import TypeVar
 
 from ..base.findings import Finding
 from ..base.text import MIB, listing
-from ..recording.events import Evaluation, Event, Load, OutOfMemory, Setting, Setup, Split, Startup, StateLoad, Step
-from ..recording.memory_events import HostPeak, Loading, Workers
+from ..recording.events import (
+    Evaluation,
+    Event,
+    Load,
+    OutOfMemory,
+    Retained,
+    Setting,
+    Setup,
+    Split,
+    Startup,
+    StateLoad,
+    Step,
+)
+from ..recording.memory_events import HostPeak, LoadHost, Loading, Workers
 from ..recording.reader import Process, Recording
 from ..recording.resume_events import Misfit
 
@@ -78,10 +90,23 @@ def batch_shapes(steps: list[Step]) -> list[tuple[int, ...]]:
     return [tuple(step.batch_shape) for step in steps if step.batch_shape]
 
 
+def accumulation(process: Process) -> int | None:
+    """The backward passes of a usual step."""
+    return most_common(step.backward_passes for step in process.all(Step))
+
+
+def steps_peak(process: Process) -> int | None:
+    return highest(step.peak_allocated_bytes for step in process.all(Step))
+
+
+def evaluations_peak(process: Process) -> int | None:
+    peaks = [step.evaluation_peak_bytes for step in process.all(Step)]
+    return highest([*peaks, *(last.peak_allocated_bytes for last in process.all(Evaluation))])
+
+
 def training_peak(process: Process) -> int:
-    peaks = [step.peak_allocated_bytes for step in process.all(Step)]
-    peaks += [failure.peak_allocated_bytes for failure in process.all(OutOfMemory)]
-    return highest(peaks) or 0
+    """With a step that ran out of memory."""
+    return highest([steps_peak(process), *(failure.peak_allocated_bytes for failure in process.all(OutOfMemory))]) or 0
 
 
 def highest_peak(process: Process) -> int:
@@ -144,6 +169,16 @@ def checkpoint_loads(process: Process) -> list[Load]:
     """The loads that were not just data."""
     used = {number for use in process.all(StateLoad) for number in use.loads}
     return [load for load in process.all(Load) if load.is_checkpoint or load.number in used]
+
+
+def last_retained(process: Process, load: Load) -> Retained | None:
+    """What was still alive of it when last looked at."""
+    return next((event for event in reversed(process.all(Retained)) if event.load == load.number), None)
+
+
+def took_host_memory(process: Process, load: Load, nbytes: int) -> bool:
+    """Whether that many of its bytes are memory of the process's own, as those of a mapped file are not."""
+    return any(0 < nbytes <= 2 * event.anonymous_bytes for event in process.all(LoadHost) if event.load == load.number)
 
 
 def step_seconds(process: Process) -> float | None:

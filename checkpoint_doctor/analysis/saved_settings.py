@@ -3,7 +3,6 @@
 import contextlib
 import json
 import math
-import os
 import re
 from collections.abc import Iterator
 
@@ -13,8 +12,9 @@ from ..checkpoints.formats.reader import read_index
 from ..checkpoints.tree import leaves_by_path
 from ..recording.events import ProcessStart, Step
 from ..recording.memory_events import FilesRead
+from ..recording.places import short_path
 from ..recording.reader import Process
-from .processes import batch_shapes, checkpoint_loads, most_common
+from .processes import accumulation, batch_shapes, checkpoint_loads
 from .state_diff.frameworks import remedy_for_setting
 
 # A number alone may be in a file by chance, so its key must name the same thing.
@@ -40,7 +40,7 @@ def settings_from_the_checkpoint(fresh: Process, resumed: Process) -> list[Findi
         if match := next(matches, None):
             path, key = match[0], ".".join(match[1])
             message = (
-                f"The resumed run's {what} is {used:,}, not {wanted:,}: it is `{key}` in {_short(path)}, which "
+                f"The resumed run's {what} is {used:,}, not {wanted:,}: it is `{key}` in {short_path(path)}, which "
                 "only the resume reads."
             )
             fix = remedy_for_setting(path, key) or "Set it again after the load, or do not restore that key."
@@ -54,7 +54,7 @@ def _other_sizes(fresh: Process, resumed: Process) -> Iterator[tuple[str, int, i
     for axis, (one, other) in enumerate(zip(wanted, used, strict=False)):
         if one != other:
             yield "size of a sample" if axis else "batch size", one, other
-    wanted_passes, used_passes = (most_common(step.backward_passes for step in of_run) for of_run in steps)
+    wanted_passes, used_passes = accumulation(fresh), accumulation(resumed)
     if wanted_passes and used_passes and wanted_passes != used_passes:
         yield "number of backward passes a step", wanted_passes, used_passes
 
@@ -76,7 +76,3 @@ def _whole_numbers(path: str) -> Iterator[tuple[list[str], int]]:
         for keys, value in leaves_by_path(root, lambda _: True, most=_MOST_VALUES):
             if keys and type(value) is int:
                 yield list(map(str, keys)), value
-
-
-def _short(path: str) -> str:
-    return path.removeprefix(os.path.join(os.getcwd(), ""))

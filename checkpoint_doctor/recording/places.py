@@ -1,5 +1,6 @@
 """Whose code a file is, and where something happened: on which line of the user's, and on which rank."""
 
+import contextlib
 import functools
 import glob
 import linecache
@@ -79,16 +80,17 @@ def _cell_name(filename: str) -> str | None:
 def label(filename: str, line: int) -> str:
     if cell := _cell_name(filename):
         return f"{cell}:{line}"
-    name = relative(filename) if os.path.isabs(filename) else filename
+    name = short_path(filename) if os.path.isabs(filename) else filename
     return f"{os.path.basename(filename) if name.startswith('..') or os.path.isabs(name) else name}:{line}"
 
 
-def relative(path: str) -> str:
-    """To the working folder. A path on another drive stays as it is."""
-    try:
-        return os.path.relpath(path)
-    except ValueError:
-        return path
+def short_path(path: str, folder: str = os.curdir) -> str:
+    """Relative to the folder, if it is inside that. A URL, or a path on another drive, stays as it is."""
+    with contextlib.suppress(ValueError):
+        relative = os.path.relpath(path, folder)
+        if "://" not in path and not relative.startswith(".."):
+            return relative
+    return path
 
 
 def _package(filename: str) -> str | None:

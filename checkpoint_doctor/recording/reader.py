@@ -1,8 +1,8 @@
 """Reads a recording, and checks it once, so that the code which uses it can trust every event."""
 
-import contextlib
 import itertools
 import json
+import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -59,6 +59,9 @@ class Recording:
     # In a job of several nodes, the one whose ending that is.
     node: Node | None = None
 
+    def all(self, kind: type[AnEvent]) -> list[AnEvent]:
+        return [event for process in self.processes for event in process.all(kind)]
+
     def last(self, kind: type[AnEvent]) -> AnEvent | None:
         """From the last process that has one."""
         return next((process.last(kind) for process in reversed(self.processes) if process.all(kind)), None)
@@ -72,9 +75,11 @@ def read_recording(path: str) -> Recording:
 
 
 def is_recording(path: str) -> bool:
-    with contextlib.suppress(OSError), open(path, "rb") as file:
+    """A pipe is not opened."""
+    if not (os.path.isfile(path) and os.access(path, os.R_OK)):
+        return False
+    with open(path, "rb") as file:
         return file.read(len(_OPENING)) == _OPENING
-    return False
 
 
 def joined(recordings: Sequence[Recording]) -> Recording:

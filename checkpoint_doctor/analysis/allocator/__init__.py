@@ -4,21 +4,20 @@
 Those can be edited, to ask what if, and are then given to `find_need` or `replay`. `explain` works on the Trace itself.
 """
 
-from .crash import Explanation, Failure, Pin, explain
+from .crash import Explanation, explain
 from .edits import (
     FORECAST_STRATEGIES,
     TrainingState,
     made_later,
     never_freed,
     resumed,
-    until,
     with_expandable_segments,
     without_allocations,
     without_span,
 )
 from .encoding import decode, encode
-from .layout import Block, Point, Segment, peak, segments_at, timeline
-from .need import Need, Replay, find_need, peak_live_bytes, replay
+from .layout import peak, segments_at, timeline
+from .need import Need, find_need, peak_live_bytes, replay
 from .requests import Requests
 from .snapshot import Record, from_snapshot, read_snapshot
 from .trace import Mark, ReplayError, Trace, event_count
@@ -26,18 +25,12 @@ from .verify import verify
 
 __all__ = [
     "FORECAST_STRATEGIES",
-    "Block",
     "Explanation",
-    "Failure",
     "Mark",
     "Need",
-    "Pin",
-    "Point",
     "Record",
-    "Replay",
     "ReplayError",
     "Requests",
-    "Segment",
     "Trace",
     "TrainingState",
     "decode",
@@ -55,7 +48,6 @@ __all__ = [
     "resumed",
     "segments_at",
     "timeline",
-    "until",
     "verify",
     "with_expandable_segments",
     "without_allocations",

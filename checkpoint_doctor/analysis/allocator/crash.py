@@ -60,7 +60,6 @@ class Explanation:
     # False if memory from before the history is missing. The figures above are then too low.
     complete: bool
     pins: list[Pin]
-    segments: list[Segment]
     # Forecasts, for the run up to and with the failed request. None where `not_replayed` says why.
     needed_bytes: int | None = None
     expandable_needed_bytes: int | None = None
@@ -107,7 +106,7 @@ def explain(trace: Trace, optional: Collection[int] = ()) -> Explanation:
         cause = "unknown"
     limit = lowest_limit if complete and lowest_limit == highest_limit else None
     measured = Explanation(
-        position, failure, cause, tensors, reserved, stranded, limit, complete, _pins(segments, trace), segments
+        position, failure, cause, tensors, reserved, stranded, limit, complete, _pins(segments, trace)
     )
 
     try:

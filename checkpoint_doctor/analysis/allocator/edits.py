@@ -65,36 +65,16 @@ def never_freed(requests: Requests, allocations: Collection[int]) -> dict[int, i
     return sizes
 
 
-def without_span(requests: Requests, start: int, end: int, survivors_at: int | None = None) -> Requests:
-    """The program without the work between two positions, such as a load or an evaluation.
-
-    Args:
-        requests: From `verify`, or from another edit.
-        start: The position where the work begins.
-        end: The position where it ends.
-        survivors_at: What the work allocates and leaves behind, such as optimizer state, is still needed. It is
-            allocated at this position instead, or left out if it is freed by then. By default it stays where it is.
-    """
-    if not start <= end <= (end if survivors_at is None else survivors_at):
-        raise UsageError("A span must not end before it starts, and its survivors cannot move to before its end.")
-    horizon = end if survivors_at is None else survivors_at
-    made = {request[1]: request for request in requests if request[0] == ALLOC and start <= request[4] < end}
-    dropped = {
-        allocation
-        for kind, allocation, _, _, position in requests
-        if kind in (FREE, WAIT) and allocation in made and position < horizon
-    }
+def without_span(requests: Requests, start: int, end: int) -> Requests:
+    """The program without the work between two positions, such as an evaluation. What that leaves behind stays."""
+    made = {request[1] for request in requests if request[0] == ALLOC and start <= request[4] < end}
+    dropped = {request[1] for request in requests if request[0] in (FREE, WAIT) and request[4] < end} & made
 
     def stays(request: Request) -> bool:
         kind, allocation, _, _, position = request
-        if kind == EMPTY_CACHE:
-            return not start <= position < end
-        return allocation not in dropped and not (kind == ALLOC and allocation in made and survivors_at is not None)
+        return not start <= position < end if kind == EMPTY_CACHE else allocation not in dropped
 
-    moved = []
-    if survivors_at is not None:
-        moved = [(*request[:4], survivors_at) for allocation, request in made.items() if allocation not in dropped]
-    return requests.replaced(_merged(moved, filter(stays, requests)))
+    return requests.replaced(filter(stays, requests))
 
 
 def made_later(requests: Requests, allocations: Sequence[int], position: int) -> Requests:
@@ -104,11 +84,6 @@ def made_later(requests: Requests, allocations: Sequence[int], position: int) ->
     moved = [(*made[allocation][:4], position) for allocation in allocations if allocation in made]
     others = (request for request in requests if request[0] != ALLOC or request[1] not in made)
     return requests.replaced(_merged(moved, others))
-
-
-def until(requests: Requests, position: int) -> Requests:
-    """The program that stops at `position`. Use it to compare two traces over the same number of steps."""
-    return requests.replaced(request for request in requests if request[4] < position)
 
 
 def resumed(requests: Requests, strategy: str, state: TrainingState) -> Requests:

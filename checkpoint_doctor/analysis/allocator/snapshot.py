@@ -65,14 +65,8 @@ def users_line(frames: list[Record]) -> str | None:
     return outside_torch
 
 
-def read_snapshot(path: str | os.PathLike[str], device: int | None = None, *, limit_bytes: int | None = None) -> Trace:
-    """The trace in a file from `torch.cuda.memory._dump_snapshot`. None of the file's code runs.
-
-    Args:
-        path: The file.
-        device: As for `from_snapshot`.
-        limit_bytes: As for `from_snapshot`.
-    """
+def read_snapshot(path: str | os.PathLike[str], limit_bytes: int | None = None) -> Trace:
+    """As `from_snapshot`, for a file from `torch.cuda.memory._dump_snapshot`. None of the file's code runs."""
     try:
         source = source_of(os.fspath(path))
         if source.size > limits.INDEX_BYTES:
@@ -86,7 +80,7 @@ def read_snapshot(path: str | os.PathLike[str], device: int | None = None, *, li
             snapshot, _ = read_pickle(data, Builder(source))
         except DamagedError:
             raise DamagedError("it is cut short, damaged, or not a pickle. Copy or dump it again") from None
-        return _build(snapshot, device, users_line, limit_bytes)
+        return _build(snapshot, None, users_line, limit_bytes)
     except OSError as error:
         raise UnreadableError(f"Cannot read the memory snapshot {path}: {error.strerror}.") from None
     except CheckpointError as error:

@@ -7,13 +7,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ...recording.events import Place
+from ...recording.places import short_path
 from ...recording.resume_events import mark_of, mark_of_setting
 from ...recording.state_events import OPTIMIZER, Holder
 from ..state_diff import causes
 from . import outcomes
 from .evidence import STATE, Evidence, Live, is_far, is_rounded
 from .order import order_outcome
-from .outcomes import Outcome, file_name, part_name, short_path
+from .outcomes import Outcome, file_name, part_name
 from .saved import Part, is_telling, is_tensor
 
 

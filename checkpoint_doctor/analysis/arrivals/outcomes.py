@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from ...base.findings import Finding, Severity
 from ...base.text import listing
 from ...recording.events import Place
-from ...recording.places import relative
+from ...recording.places import short_path
 from ...recording.resume_events import FileState
 from ..state_diff import causes
 from ..state_diff.frameworks import Framework, framework_of
@@ -49,10 +49,6 @@ class Outcome:
         """`severity` is that of lost state."""
         severity = severity if self.cause else "warning"
         return Finding("state-lost", severity, self.message, self.fix, None, self.location, self.name)
-
-
-def short_path(path: str) -> str:
-    return path if relative(path).startswith("..") else relative(path)
 
 
 def file_name(file: FileState) -> str:

@@ -24,7 +24,7 @@ from ...recording.plan import FIRST_STEPS
 from ...recording.reader import Process
 from ..need.replayed import Forecast, replayed_without_loads
 from ..processes import checkpoint_loads, highest, noticeable_bytes, steps_done
-from .subtraction import ledger_of
+from .subtraction import bytes_in, entries_of, ledger_of
 
 
 def resume_loads(process: Process) -> list[Load]:
@@ -59,8 +59,7 @@ def _is_left_over(entry: Entry, loads: list[Load]) -> bool:
 
 def left_over_at(process: Process) -> set[str | None]:
     """The lines of the loads of which training keeps something that a fresh start would not have."""
-    ledger, loads = ledger_of(process, TRAINING), resume_loads(process)
-    entries = ledger.entries if ledger else []
+    entries, loads = entries_of(process, TRAINING), resume_loads(process)
     kept = [(load, sum(entry.bytes for entry in entries if _is_left_over(entry, [load]))) for load in loads]
     return {load.location for load, nbytes in kept if nbytes >= noticeable_bytes(process)}
 
@@ -79,12 +78,12 @@ def forecast_fresh(process: Process) -> Forecast | None:
     def left_over(span: str) -> int:
         return sum(entry.bytes for entry in (ledger_of(process, span) or training).entries if is_left_over(entry))
 
-    state = min(_size(training, OPTIMIZER_STATE), _state_at_start(process, training))
+    state = min(bytes_in(process, TRAINING, OPTIMIZER_STATE), _state_at_start(process))
     forecast = Forecast()
     for event in [*process.all(Setup), *process.all(TrainingConfig)]:
         forecast.add(event)
     for startup in process.all(Startup):
-        early = _size(ledger_of(process, STARTUP), OPTIMIZER_STATE) if state else 0
+        early = bytes_in(process, STARTUP, OPTIMIZER_STATE) if state else 0
         peak = _less(startup.peak_allocated_bytes, left_over(STARTUP) + early)
         forecast.add(
             replace(
@@ -121,15 +120,12 @@ def forecast_fresh(process: Process) -> Forecast | None:
     return forecast
 
 
-def _state_at_start(process: Process, training: Ledger) -> int:
+def _state_at_start(process: Process) -> int:
     """The most that the optimizer can have had on the device before its first update. Under `run` it has none."""
     startup = process.last(Startup)
     is_restored = any(use.entries for use in process.all(StateLoad)) or process.setup.steps_done_before
-    return max(0, (startup.allocated_bytes or 0) - _size(training, PARAMETERS)) if startup and is_restored else 0
-
-
-def _size(ledger: Ledger | None, category: str) -> int:
-    return sum(entry.bytes for entry in (ledger.entries if ledger else ()) if entry.category == category)
+    at_start = (startup.allocated_bytes or 0) if startup and is_restored else 0
+    return max(0, at_start - bytes_in(process, TRAINING, PARAMETERS))
 
 
 def _less(nbytes: int | None, part: int) -> int | None:

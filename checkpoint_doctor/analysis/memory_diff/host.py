@@ -5,11 +5,11 @@ from dataclasses import replace
 
 from ...base.findings import Finding, finding
 from ...base.text import MIB, format_size
-from ...recording.events import Census, Holding, Load, Retained, Step
-from ...recording.memory_events import CHECKPOINT, OTHER, Entry, LoadHost
+from ...recording.events import Census, Holding, Load, Step
+from ...recording.memory_events import CHECKPOINT, OTHER, Entry
 from ...recording.reader import Process
 from ..config_diff import NEEDED_LATER, PLAN_FOR_IT, RunPair
-from ..processes import checkpoint_loads, device_of, host_peak, is_on_gpu
+from ..processes import checkpoint_loads, device_of, host_peak, is_on_gpu, last_retained, took_host_memory
 from .subtraction import is_collected_by_then, subtract
 from .wording import where_loaded
 
@@ -80,12 +80,10 @@ def _entries(process: Process, holdings: dict[str, Holding]) -> list[Entry]:
 
 
 def _checkpoints(process: Process, loads: list[Load], only_variables: bool = False) -> Iterator[Entry]:
-    """What stays of them on the host, in a run that trains elsewhere. A mapped file takes none of its memory."""
-    latest = {event.load: event for event in process.all(Retained)}
-    grown = {event.load: event.anonymous_bytes for event in process.all(LoadHost)}
+    """What stays of them on the host, in a run that trains elsewhere."""
     for load in loads if device_of(process) != "cpu" else ():
-        kept = latest.get(load.number)
-        if not kept or not kept.holders or not 0 < kept.bytes.get("cpu", 0) <= 2 * grown.get(load.number, 0):
+        kept = last_retained(process, load)
+        if not kept or not kept.holders or not took_host_memory(process, load, kept.bytes.get("cpu", 0)):
             continue
         if (holder := kept.holders[0]).is_variable or not only_variables:
             entry = Entry(category=CHECKPOINT, bytes=kept.bytes["cpu"], load=load.number, location=load.location)

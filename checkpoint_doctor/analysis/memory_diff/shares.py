@@ -18,7 +18,6 @@ from ...recording.memory_events import (
     STARTUP,
     TRAINING,
     Entry,
-    Ledger,
 )
 from ...recording.reader import Process
 from ..config_diff import NEEDED_LATER, PLAN_FOR_IT, ConfigChange, RunPair, changes_between
@@ -28,7 +27,9 @@ from .subtraction import (
     BUCKETS,
     PASSING,
     UNOWNED,
+    bytes_in,
     entries_at_peak,
+    entries_of,
     is_collected_by_then,
     ledger_of,
     subtract,
@@ -96,20 +97,16 @@ def shares_until_failure(pair: RunPair, peaks: Peaks, baseline_peaks: Peaks) -> 
     failure = pair.run.last(OutOfMemory)
     stopped_in = failure.phase if failure else _highest_span(peaks)
     if stopped_in == STARTUP:
-        shares.append(startup_share(pair, max(above.get(STARTUP, 0), _bytes_only_at_startup(pair) if failure else 0)))
+        held = sum(entry.bytes for entry in _only_at_startup(pair)) if failure else 0
+        shares.append(startup_share(pair, max(above.get(STARTUP, 0), held)))
     elif stopped_in == EVALUATION:
         shares.append(_evaluation_share(pair, above.get(EVALUATION, 0), peaks, baseline_peaks))
     return [share for share in shares if share.bytes > 0 and share.code != "unexplained"]
 
 
-def _bytes_only_at_startup(pair: RunPair) -> int:
-    return sum(entry.bytes for entry in _only_at_startup(pair))
-
-
 def _only_at_startup(pair: RunPair) -> list[Entry]:
     """What the run had at its start-up's peak, and the baseline did not have at its own."""
-    mine, theirs = ledger_of(pair.run, STARTUP), ledger_of(pair.baseline, STARTUP)
-    left = subtract(mine.entries, theirs.entries if theirs else []) if mine else []
+    left = subtract(entries_of(pair.run, STARTUP), entries_of(pair.baseline, STARTUP))
     return [entry for entry in left if entry.bytes > 0]
 
 
@@ -131,13 +128,9 @@ def shares_in(span: str, pair: RunPair, peak: int, baseline_peak: int) -> list[S
         groups.setdefault(_group_of(entry), []).append(entry)
     changes = changes_between(pair)
     shares = [share for entries in groups.values() for share in _shares_of(entries, pair, changes)]
-    if not _state_bytes(theirs) and _state_bytes(ledger_of(pair.baseline, TRAINING)):
+    if not bytes_in(pair.baseline, span, OPTIMIZER_STATE) and bytes_in(pair.baseline, TRAINING, OPTIMIZER_STATE):
         return [_as_early_state(share, pair) for share in shares]
     return shares
-
-
-def _state_bytes(ledger: Ledger | None) -> int:
-    return sum(entry.bytes for entry in (ledger.entries if ledger else ()) if entry.category == OPTIMIZER_STATE)
 
 
 def _early_state_bytes(pair: RunPair, peaks: Peaks, baseline_peaks: Peaks, nbytes: int) -> int:
@@ -148,8 +141,10 @@ def _early_state_bytes(pair: RunPair, peaks: Peaks, baseline_peaks: Peaks, nbyte
     mine, theirs = _before_first_update(pair.run), _before_first_update(pair.baseline)
     if nbytes <= 0 or not theirs or mine != peaks.get(FIRST_STEP):
         return 0
-    shared = min(_state_bytes(ledger_of(pair.run, FIRST_STEP)), _state_bytes(ledger_of(pair.baseline, TRAINING)))
-    early = shared - _state_bytes(ledger_of(pair.baseline, FIRST_STEP) or ledger_of(pair.baseline, STARTUP))
+    shared = min(bytes_in(pair.run, FIRST_STEP, OPTIMIZER_STATE), bytes_in(pair.baseline, TRAINING, OPTIMIZER_STATE))
+    early = shared - bytes_in(
+        pair.baseline, FIRST_STEP if ledger_of(pair.baseline, FIRST_STEP) else STARTUP, OPTIMIZER_STATE
+    )
     in_every_step = peaks.get(TRAINING, 0) - baseline_peaks.get(TRAINING, 0)
     own_work = max(0, mine - theirs - early - in_every_step)
     return max(0, min(early, nbytes - own_work))
@@ -308,8 +303,7 @@ def _plain_share(main: Entry, nbytes: int, pair: RunPair) -> Share:
 
 
 def _has_holder(process: Process, holder: str | None) -> bool:
-    ledger = ledger_of(process, TRAINING)
-    return bool(holder and ledger and any(entry.holder == holder for entry in ledger.entries))
+    return bool(holder) and any(entry.holder == holder for entry in entries_of(process, TRAINING))
 
 
 def _fix_for(entry: Entry) -> str:
@@ -365,8 +359,7 @@ def _evaluation_share(pair: RunPair, nbytes: int, peaks: Peaks, baseline_peaks: 
     what = f"{name}'s evaluation peaks higher than its training"
     if not (baseline_peaks if nbytes > 0 else peaks).get(EVALUATION):
         what = f"only {name} evaluates within the measured steps, and that peaks higher than training"
-    ledger = ledger_of(process, EVALUATION)
-    passing = [entry for entry in (ledger.entries if ledger else ()) if entry.category in (*PASSING, OTHER)]
+    passing = entries_of(process, EVALUATION, *PASSING, OTHER)
     main = max(passing, key=lambda entry: entry.bytes, default=None)
     if main is None:
         return Share("evaluation-peak", nbytes, what, _EVALUATION_FIX)

@@ -4,7 +4,7 @@ from ...base.text import format_size
 from ...recording.memory_events import CHECKPOINT, OPTIMIZER_STATE, STARTUP, Entry, OptimizerLoad
 from ...recording.reader import Process
 from ..processes import noticeable_bytes
-from .subtraction import ledger_of
+from .subtraction import entries_of
 from .wording import itemise
 
 STATE_TWICE_FIX = (
@@ -20,8 +20,7 @@ def replaced_state(process: Process) -> OptimizerLoad | None:
 
 
 def state_twice(process: Process, load: OptimizerLoad) -> str:
-    ledger = ledger_of(process, STARTUP)
-    old = [entry for entry in (ledger.entries if ledger else ()) if entry.category == OPTIMIZER_STATE]
+    old = entries_of(process, STARTUP, OPTIMIZER_STATE)
     made = next((f", made at {entry.location}," for entry in old if entry.location and not entry.lasts), "")
     return (
         f"the optimizer's state existed twice during the load: {format_size(load.replaced_bytes)} of it{made} was "
@@ -31,17 +30,14 @@ def state_twice(process: Process, load: OptimizerLoad) -> str:
 
 def gone_after_startup(process: Process) -> list[Entry]:
     """What was alive at start-up's peak, and is not any more."""
-    ledger = ledger_of(process, STARTUP)
-    return [entry for entry in ledger.entries if not entry.lasts] if ledger else []
+    return [entry for entry in entries_of(process, STARTUP) if not entry.lasts]
 
 
 def state_beside_loaded(process: Process) -> list[Entry]:
     """Optimizer state that start-up made while a checkpoint's was alive. torch's optimizers adopt the loaded one."""
-    ledger = ledger_of(process, STARTUP)
-    entries = ledger.entries if ledger else []
-    if not any(entry.category == CHECKPOINT and entry.optimizer_states for entry in entries):
+    if not any(entry.optimizer_states for entry in entries_of(process, STARTUP, CHECKPOINT)):
         return []
-    made = [entry for entry in entries if entry.category == OPTIMIZER_STATE and entry.lasts and entry.load is None]
+    made = [entry for entry in entries_of(process, STARTUP, OPTIMIZER_STATE) if entry.lasts and entry.load is None]
     return [entry for entry in made if entry.bytes > noticeable_bytes(process)]
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import replace
 
 from ...base.text import MIB
-from ...recording.events import Census, Evaluation, OutOfMemory, Startup, Step
+from ...recording.events import Census, OutOfMemory, Startup, Step
 from ...recording.memory_events import (
     ACTIVATIONS,
     CHECKPOINT,
@@ -26,7 +26,7 @@ from ...recording.memory_events import (
     library_line,
 )
 from ...recording.reader import Process
-from ..processes import highest, noticeable_bytes, settings_of
+from ..processes import evaluations_peak, highest, noticeable_bytes, settings_of
 
 # Allocated bytes that belong to no tensor that was found.
 UNOWNED = "unowned"
@@ -47,8 +47,7 @@ def peaks_of(process: Process) -> dict[str, int]:
     readings = [(STARTUP, event.peak_allocated_bytes) for event in process.all(Startup)]
     first = FIRST_STEP if ledger_of(process, FIRST_STEP) else TRAINING
     readings += [(first if step.step == 1 else TRAINING, step.peak_allocated_bytes) for step in steps]
-    readings += [(EVALUATION, step.evaluation_peak_bytes) for step in steps]
-    readings += [(EVALUATION, event.peak_allocated_bytes) for event in process.all(Evaluation)]
+    readings.append((EVALUATION, evaluations_peak(process)))
     for failure in process.all(OutOfMemory):
         span = failure.phase if failure.phase in (STARTUP, EVALUATION) else TRAINING
         readings.append((span, failure.peak_allocated_bytes))
@@ -62,9 +61,8 @@ def peaks_of(process: Process) -> dict[str, int]:
 def costly_save(process: Process) -> tuple[SavePeak, int] | None:
     """A save whose copies take it above training and evaluation, and by how much."""
     save, steps = process.last(SavePeak), process.all(Step)
-    peaks: list[int | None] = [peak for step in steps for phase, peak in step.phases.items() if phase != SAVE]
-    peaks += [step.evaluation_peak_bytes for step in steps]
-    otherwise = highest([*peaks, *(last.peak_allocated_bytes for last in process.all(Evaluation))])
+    peaks = [peak for step in steps for phase, peak in step.phases.items() if phase != SAVE]
+    otherwise = highest([*peaks, evaluations_peak(process)])
     if save is None or otherwise is None:
         return None
     excess = save.peak_allocated_bytes - otherwise
@@ -85,6 +83,16 @@ def is_collected_by_then(run: Process, baseline: Process, holder: str | None, nb
 
 def ledger_of(process: Process, span: str) -> Ledger | None:
     return next((ledger for ledger in reversed(process.all(Ledger)) if ledger.span == span), None)
+
+
+def entries_of(process: Process, span: str, *categories: str) -> list[Entry]:
+    """Those of its ledger, if it has one. With no category, all."""
+    ledger = ledger_of(process, span)
+    return [entry for entry in (ledger.entries if ledger else ()) if not categories or entry.category in categories]
+
+
+def bytes_in(process: Process, span: str, *categories: str) -> int:
+    return sum(entry.bytes for entry in entries_of(process, span, *categories))
 
 
 def entries_at_peak(ledger: Ledger, peak_bytes: int) -> list[Entry]:

@@ -7,11 +7,11 @@ from typing import NamedTuple
 from ...base.errors import CheckpointError
 from ...base.results import AllocatorView
 from ...base.text import counted, first_sentences, format_size
-from ...recording.events import Evaluation, Load, Step
+from ...recording.events import Load, Step
 from ...recording.memory_events import LOAD_BEGAN, LOAD_ENDED, AllocatorTrace
 from ...recording.reader import Process
 from .. import allocator
-from ..processes import checkpoint_loads, highest, noticeable_bytes, steps_done
+from ..processes import checkpoint_loads, evaluations_peak, highest, noticeable_bytes, steps_done, steps_peak
 from .kernel_search import WithoutSearch, lowered, may_search, workspaces
 
 _TIMELINE_POINTS = 300
@@ -123,14 +123,9 @@ def _checked(text: str, searches: bool) -> _Checked | str:
 
 
 def _peaked_after(process: Process, traced_steps: int) -> bool:
-    def peak(steps: list[Step]) -> int:
-        return (
-            highest(nbytes for step in steps for nbytes in (step.peak_allocated_bytes, step.evaluation_peak_bytes)) or 0
-        )
-
     traced = [step for step in process.all(Step) if step.step <= traced_steps]
-    at_the_end = highest(evaluation.peak_allocated_bytes for evaluation in process.all(Evaluation)) or 0
-    return max(peak(process.all(Step)), at_the_end) > peak(traced) + noticeable_bytes(process)
+    in_trace = highest(nbytes for step in traced for nbytes in (step.peak_allocated_bytes, step.evaluation_peak_bytes))
+    return max(steps_peak(process) or 0, evaluations_peak(process) or 0) > (in_trace or 0) + noticeable_bytes(process)
 
 
 def load_spans(process: Process, trace: allocator.Trace, loads: list[Load] | None = None) -> list[tuple[int, int]]:

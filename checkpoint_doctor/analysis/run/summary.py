@@ -6,15 +6,17 @@ from collections.abc import Mapping
 
 from ...base.results import Rank
 from ...checkpoints.formats.sections.roles import EMA_NAME
-from ...recording.events import Evaluation, OutOfMemory, Split, Startup, Step
+from ...recording.events import OutOfMemory, Split, Startup, Step
 from ...recording.memory_events import OTHER, OTHER_MODELS, PARAMETERS, SAVE, TRAINING, DevicePeak, SavePeak
 from ...recording.reader import Process
 from ..growth.findings import growth_series
-from ..memory_diff.subtraction import ledger_of
+from ..memory_diff.subtraction import entries_of
 from ..processes import (
+    accumulation,
     batch_shapes,
     checkpoint_loads,
     device_of,
+    evaluations_peak,
     highest,
     host_peak,
     most_common,
@@ -22,6 +24,7 @@ from ..processes import (
     settings_of,
     step_seconds,
     steps_done,
+    steps_peak,
     workers_peak,
 )
 from .need import with_need
@@ -48,22 +51,20 @@ def by_category_name(sizes: Mapping[str, int | None]) -> dict[str, int]:
 
 def summarise(process: Process) -> Rank:
     steps, startup = process.all(Step), process.last(Startup)
-    evaluations = [step.evaluation_peak_bytes for step in steps]
-    evaluations += [evaluation.peak_allocated_bytes for evaluation in process.all(Evaluation)]
     rank = Rank(
         process.rank,
         steps_done(process),
         device_of(process),
-        peak_allocated_bytes=highest(step.peak_allocated_bytes for step in steps),
+        peak_allocated_bytes=steps_peak(process),
         peak_reserved_bytes=reserved_peak(process),
         startup_peak_bytes=startup.peak_allocated_bytes if startup else None,
-        evaluation_peak_bytes=highest(evaluations) or None,
+        evaluation_peak_bytes=evaluations_peak(process) or None,
         host_peak_bytes=host_peak(process),
         workers_peak_bytes=workers_peak(process),
         measured_steps=sum(step.covers for step in steps if step.peak_allocated_bytes is not None),
         step_seconds=step_seconds(process),
         batch_size=most_common(shape[0] for shape in batch_shapes(steps)),
-        accumulation=most_common(step.backward_passes for step in steps),
+        accumulation=accumulation(process),
         loads=[{key: getattr(load, key) for key in _LOAD_KEYS} for load in checkpoint_loads(process)],
         timeline=_timeline(steps),
         growth=growth_series(process),
@@ -122,8 +123,7 @@ def _add_categories(process: Process, rank: Rank) -> None:
 
 def _averaged_bytes(process: Process) -> int:
     """Of the EMAs. A step does not run one, so it is known by its name, and by having the size of the weights."""
-    ledger = ledger_of(process, TRAINING)
-    entries = [entry for entry in (ledger.entries if ledger else ()) if entry.lasts]
+    entries = [entry for entry in entries_of(process, TRAINING) if entry.lasts]
     weights = sum(entry.bytes for entry in entries if entry.category == PARAMETERS)
     sizes: Counter[str] = Counter()
     for entry in entries:

@@ -1,6 +1,5 @@
 """check-resume: run a command past a save, resume from that save, and compare the two."""
 
-import contextlib
 import dataclasses
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -20,6 +19,7 @@ from ...launch.commands import Launcher, as_command
 from ...launch.guard.trials import Guard
 from ...launch.nodes.agreement import Nodes
 from ...launch.recorded import Run
+from ...recording.places import short_path
 from ...recording.state_events import Stretch, Update
 from . import pairing
 from .compared_steps import failure_of
@@ -238,11 +238,7 @@ class _Check:
         )
 
     def _short(self, path: str) -> str:
-        with contextlib.suppress(ValueError):
-            relative = os.path.relpath(path, self.trials.launcher.working_folder)
-            if "://" not in path and not relative.startswith(".."):
-                return relative
-        return path
+        return short_path(path, self.trials.launcher.working_folder)
 
 
 def _lost_in(checks: list[RankCheck]) -> list[Lost]:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 
 from ...analysis.arrivals import outcomes
-from ...analysis.arrivals.outcomes import file_name, short_path
+from ...analysis.arrivals.outcomes import file_name
 from ...analysis.arrivals.rank import Arrivals
 from ...analysis.arrivals.saved import COUNTER, COUNTER_NAME, OTHER, Part, number_of
 from ...analysis.checkpoint.inspection import inspect_checkpoint
@@ -22,6 +22,7 @@ from ...launch.commands import Launcher
 from ...launch.recorded import Run
 from ...recording.events import Fault, Load, StateLoad
 from ...recording.node_events import LOST_ITS_PEER
+from ...recording.places import short_path
 from ...recording.plan import ProbePlan
 from ...recording.reader import Process
 from ...recording.resume_events import LiveState, LoadFailed, Misfit

@@ -28,6 +28,7 @@ from ...analysis.processes import (
     node_host_peak,
     noticeable_bytes,
     over_ranks,
+    took_host_memory,
 )
 from ...analysis.run.killed import killed_while_loading
 from ...analysis.run.verdict import NO_STEP_ADVICE
@@ -41,7 +42,7 @@ from ...base.strategies import AS_WRITTEN, FRESH
 from ...base.text import MIB, format_size, listing
 from ...launch.recorded import Run
 from ...recording.events import Fault, Load, OutOfMemory, Setup, StateLoad, Step
-from ...recording.memory_events import TRAINING, LoadHost, TrainingConfig
+from ...recording.memory_events import TRAINING, TrainingConfig
 from ...recording.reader import Process, Recording
 from .causes import against_fresh, shares_against_fresh, with_later_need
 from .command_runs import CommandRuns, process_of
@@ -283,9 +284,8 @@ def _copies_by_file(recording: Recording) -> dict[str, dict[int, Load]]:
     """By path and then by rank, the loads whose tensors took memory of the process's own, as a mapping does not."""
     copies: dict[str, dict[int, Load]] = {}
     for rank, process in by_rank(recording).items():
-        grown = {event.load: event.anonymous_bytes for event in process.all(LoadHost)}
         for load in checkpoint_loads(process):
-            if load.path and 0 < load.bytes.get("cpu", 0) <= 2 * grown.get(load.number, 0):
+            if load.path and took_host_memory(process, load, load.bytes.get("cpu", 0)):
                 copies.setdefault(load.path, {})[rank] = load
     return copies
 

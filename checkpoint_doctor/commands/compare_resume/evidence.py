@@ -6,12 +6,21 @@ from dataclasses import dataclass, field
 from ...analysis.load_findings import misplaced_counters
 from ...analysis.memory_diff.forecast import forecast_fresh
 from ...analysis.need.replayed import without_search
-from ...analysis.processes import checkpoint_loads, highest, host_peak, nvidia_smi_peak, reserved_peak, step_seconds
+from ...analysis.processes import (
+    checkpoint_loads,
+    evaluations_peak,
+    highest,
+    host_peak,
+    nvidia_smi_peak,
+    reserved_peak,
+    step_seconds,
+    steps_peak,
+)
 from ...base.findings import Finding
 from ...base.memory import CUDA_BLOCK_BYTES
 from ...base.results import Trial
 from ...base.strategies import FRESH
-from ...recording.events import Evaluation, Peaks, Setting, Startup, StateLoad, Step
+from ...recording.events import Setting, Startup, StateLoad, Step
 from ...recording.reader import Process
 
 _FORECAST = "a forecast: the resumed run without its load"
@@ -46,9 +55,9 @@ def measure_command(row: Trial, process: Process) -> Measured:
         trial.allocated_after_load_bytes = startup.allocated_bytes
         trial.reserved_after_load_bytes = startup.reserved_bytes
     if trial.status == "ok":
-        trial.peak_allocated_bytes = _allocated_peak(process)
+        trial.training_peak_bytes = steps_peak(process)
+        trial.peak_allocated_bytes = highest([trial.load_peak_bytes, steps_peak(process), evaluations_peak(process)])
         trial.peak_reserved_bytes = reserved_peak(process)
-        trial.training_peak_bytes = highest(step.peak_allocated_bytes for step in steps)
         trial.first_step_seconds = steps[0].seconds if steps else None
         trial.host_peak_bytes = host_peak(process)
         trial.step_seconds = step_seconds(process)
@@ -67,12 +76,6 @@ def forecast_from(process: Process) -> Measured:
     trial.load_seconds = trial.first_step_seconds = trial.step_seconds = None
     trial.peak_reserved_bytes = forecast.replay.need.reserved_bytes if forecast.replay else None
     return Measured(trial, process=forecast)
-
-
-def _allocated_peak(process: Process) -> int | None:
-    spans: list[Peaks] = [*process.all(Startup), *process.all(Step), *process.all(Evaluation)]
-    evaluations = [step.evaluation_peak_bytes for step in process.all(Step)]
-    return highest([*(span.peak_allocated_bytes for span in spans), *evaluations])
 
 
 @dataclass(kw_only=True)

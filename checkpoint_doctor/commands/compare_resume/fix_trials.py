@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from ...analysis.processes import checkpoint_loads, device_of, node_host_peak, noticeable_bytes
+from ...analysis.processes import checkpoint_loads, device_of, last_retained, node_host_peak, noticeable_bytes
 from ...analysis.run.killed import KILLED_WHILE_LOADING
 from ...analysis.tolerance import tolerance
 from ...base.results import Comparison, Trial
@@ -15,7 +15,7 @@ from ...fixes.edits.script import Script, ScriptLoad
 from ...fixes.fix import Fix, Outcome
 from ...fixes.table import FIXES, RESUME_FIXES
 from ...launch import recorded
-from ...recording.events import CallStack, OutOfMemory, Retained, Setup, Step
+from ...recording.events import CallStack, OutOfMemory, Setup, Step
 from ...recording.reader import Process
 from ..reruns import Reruns
 from .causes import against_fresh
@@ -81,14 +81,13 @@ def script_of(resumed: Process, fresh: Process, working_folder: str) -> Script:
 
 def _loads_of(process: Process) -> list[ScriptLoad]:
     stacks = [stack for stack in process.all(CallStack) if stack.call != "backward"]
-    retained = {event.load: event for event in process.all(Retained)}
     loads = []
     for event in checkpoint_loads(process):
         stack = next((item for item in stacks if (item.location, item.path) == (event.location, event.path)), None)
         if stack is None:
             continue
         load = ScriptLoad(stack, is_to_gpu=any(device != "cpu" for device in event.bytes))
-        kept = retained.get(event.number)
+        kept = last_retained(process, event)
         if kept and kept.bytes.get(device_of(process) or "", 0) >= noticeable_bytes(process):
             load.kept_bytes, load.holders = sum(kept.bytes.values()), kept.holders
         loads.append(load)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from ...analysis.comparability import outcome
-from ...analysis.memory_diff.subtraction import ledger_of
+from ...analysis.memory_diff.subtraction import entries_of
 from ...analysis.need.replayed import replayed
 from ...base.errors import RunError, UsageError
 from ...base.findings import Finding, finding
@@ -134,7 +134,7 @@ class WorkloadComparison:
         """Fills in whether each trial restores the saved state, and how long its load and its steps take."""
         job = dataclasses.replace(self.job, action="verify", resumes=resumes, memory_limit=None)
         run = self._run("verify", job)
-        verified = [event for process in run.recording.processes for event in process.all(Verified)]
+        verified = run.recording.all(Verified)
         for event in verified:
             trial = trials[event.strategy]
             trial.state_matches = event.state_matches
@@ -206,8 +206,7 @@ def _measured(row: Trial, process: Process) -> Measured:
 
 def _label_kept_dict(strategy: str, process: Process) -> bool:
     """What a strategy has put into the loaded dict is part of the checkpoint. True if the dict is on the device."""
-    ledger = ledger_of(process, TRAINING)
-    entries = ledger.entries if ledger else []
+    entries = entries_of(process, TRAINING)
     if not any(entry.holder == "ckpt" for entry in entries):
         return False
     load = process.all(Load)[-1]

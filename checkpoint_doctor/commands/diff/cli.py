@@ -1,5 +1,6 @@
 """ckpt-doctor diff"""
 
+import os
 from typing import Annotated
 
 import typer
@@ -30,8 +31,6 @@ def diff(
       ckpt-doctor watch --fingerprint --steps 20 --output b.jsonl -- python b.py
       ckpt-doctor diff a.jsonl b.jsonl
     """
-    from .inputs import are_checkpoints
-
     output = Output(as_json, checked_outputs({"--html": html, "--markdown": markdown}, [a, b]), fail_on.value)
     if are_checkpoints(a, b):
         from ..changes_report import checkpoint_diff_document
@@ -47,3 +46,10 @@ def diff(
         raise UsageError("--only chooses the sections of checkpoints, and these are recordings. Leave it out.")
     result = diff_recordings(a, b)
     return output.emit(result, lambda: diff_document(result))
+
+
+def are_checkpoints(*paths: str) -> bool:
+    """Beside a recording, anything else is for the recordings' reader to refuse."""
+    from ...recording.reader import is_recording
+
+    return not any(path.endswith(".jsonl") or is_recording(os.path.expanduser(path)) for path in paths)

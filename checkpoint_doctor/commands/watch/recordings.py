@@ -44,9 +44,8 @@ def report(path: PathLike | list[str], memory_limit: str | int | None = None) ->
     recordings = [read_recording(local_path(each)) for each in paths]
     _require_one_job(recordings)
     recording = joined(sorted(recordings, key=lambda each: min(by_rank(each), default=math.inf)))
-    for process in recording.processes:
-        for event in process.all(AllocatorTrace):
-            event.capacity_bytes = limit or event.capacity_bytes
+    for event in recording.all(AllocatorTrace):
+        event.capacity_bytes = limit or event.capacity_bytes
     return diagnose_job(recording)
 
 

@@ -7,9 +7,10 @@ from checkpoint_doctor.analysis.allocator import (
     FORECAST_STRATEGIES,
     TrainingState,
     from_snapshot,
+    made_later,
+    never_freed,
     replay,
     resumed,
-    until,
     verify,
     with_expandable_segments,
     without_allocations,
@@ -70,8 +71,10 @@ def test_as_if_expandable_gives_the_real_outcomes(name):
 
 @pytest.mark.parametrize("strategy", ["cpu-del", "cuda-del"])
 def test_a_resume_without_its_load_needs_what_the_fresh_run_needs(strategy):
-    marks = dict(trace("transformer", strategy).marks)
-    edited = without_span(requests("transformer", strategy), marks["built"], marks["loaded"], marks["backward 0"])
+    marks, recorded = dict(trace("transformer", strategy).marks), requests("transformer", strategy)
+    load, update = range(marks["built"], marks["loaded"]), marks["backward 0"]
+    state = list(never_freed(recorded.replaced(request for request in recorded if request[4] < update), load))
+    edited = made_later(without_allocations(recorded, set(load) - set(state)), state, update)
     assert need_mib(edited) == runs("transformer")["fresh"]["smallest_cap_mib"]
 
 
@@ -89,14 +92,5 @@ def test_an_allocation_can_be_left_out(span_with_a_survivor):
     assert need_mib(without_allocations(span_with_a_survivor, [3])) == 100
 
 
-def test_a_run_can_be_stopped_early(span_with_a_survivor):
-    assert need_mib(until(span_with_a_survivor, 2)) == 100
-
-
 def test_a_run_with_no_requests_needs_nothing(span_with_a_survivor):
-    assert need_mib(until(span_with_a_survivor, 0)) == 0
-
-
-def test_survivors_cannot_move_into_the_span(span_with_a_survivor):
-    with pytest.raises(UsageError):
-        without_span(span_with_a_survivor, 0, 5, survivors_at=2)
+    assert need_mib(span_with_a_survivor.replaced([])) == 0

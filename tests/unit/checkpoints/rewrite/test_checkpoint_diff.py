@@ -11,7 +11,7 @@ from support import SAMPLES, codes, flip_byte
 from checkpoint_doctor import TruncatedError, diff_checkpoints
 from checkpoint_doctor.checkpoints.rewrite import values
 from checkpoint_doctor.commands.changes_report import checkpoint_diff_document
-from checkpoint_doctor.commands.diff.inputs import are_checkpoints
+from checkpoint_doctor.commands.diff.cli import are_checkpoints
 from checkpoint_doctor.render.terminal import render_text
 
 
@@ -98,5 +98,5 @@ def test_a_damaged_copy_is_named(path, tmp_path):
 
 def test_recordings_are_told_from_checkpoints(tmp_path):
     recording = shutil.copy(SAMPLES / "recording-v1.jsonl", tmp_path / "run")
-    assert not are_checkpoints(recording, recording)
-    assert are_checkpoints(SAMPLES / "checkpoint-v1.pt", SAMPLES / "sharded-v1")
+    assert not are_checkpoints(str(recording), str(recording))
+    assert are_checkpoints(f"{SAMPLES}/checkpoint-v1.pt", f"{SAMPLES}/sharded-v1")
