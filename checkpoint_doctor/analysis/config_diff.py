@@ -21,12 +21,11 @@ from ..recording.memory_events import (
     UnusedState,
 )
 from ..recording.reader import Process
+from .advice import DETACHED_FIX, MOVE_FIRST_FIX, PLAN_FOR_IT, SAVE_FIX, TIES_FIX
 from .memory_diff.subtraction import bytes_in, costly_save
 from .processes import checkpoint_loads, noticeable_bytes
 
 NEEDED_LATER = "needed-later"
-PLAN_FOR_IT = "Plan for this memory: an uninterrupted run needs it too, and no way of loading saves it."
-SAVE_FIX = "Save the state dicts themselves, or copy them to the CPU. save_checkpoint() makes no copy on the device."
 
 _EVERYTHING = (PARAMETERS, GRADIENTS, OPTIMIZER_STATE, ACTIVATIONS, TEMPORARIES)
 _STEP = (GRADIENTS, ACTIVATIONS, TEMPORARIES)
@@ -173,8 +172,7 @@ def broken_optimizers(process: Process) -> Iterator[ConfigChange]:
                 "state-detached",
                 f"{optimizer.kind} steps {format_size(optimizer.detached_bytes)} of tensors that the model no longer "
                 "uses",
-                "Something replaced the model's parameters after the optimizer was built, such as assign=True or a "
-                "model from the file. Copy into the existing ones with load_state_dict, or build the optimizer last.",
+                DETACHED_FIX,
                 _last_state_load(process, "model"),
                 _EVERYTHING,
                 details=f"{format_size(config.model.unstepped_bytes)} of the model's parameters get gradients but are "
@@ -220,8 +218,8 @@ def _state_changes(pair: RunPair, trains_later: bool) -> Iterator[ConfigChange]:
             yield ConfigChange(
                 "state-moved",
                 f"{mine.kind}'s state ({listing(moved)}) is {pair.versus(*places)}",
-                "load_state_dict puts state where its parameter is at that moment. Move the model before the load. "
-                "For state that is offloaded on purpose, copy the saved values into the offloaded buffers instead.",
+                f"{MOVE_FIRST_FIX} For state that is offloaded on purpose, copy the saved values into the offloaded "
+                "buffers instead.",
                 location,
                 (OPTIMIZER_STATE, TEMPORARIES),
                 sum(sum(mine.state_places[key].values()) for key in moved),
@@ -291,7 +289,7 @@ def _parameter_changes(pair: RunPair, mine: ModelMakeup, theirs: ModelMakeup) ->
             f"{' and '.join(f'`{name}`' for name in names[:3])} are one parameter in {pair.baseline_name}, but not in "
             f"{pair.run_name}",
             "",
-            "Tie them again after the load and before the optimizer is built, or load without assign=True.",
+            TIES_FIX,
         )
     elif mine.elements != theirs.elements:
         added = sorted({*mine.trained, *mine.frozen} - {*theirs.trained, *theirs.frozen})

@@ -12,18 +12,12 @@ from ..base.text import capitalised, format_size, listing
 from ..recording.events import CheckpointHolder, Load, OutOfMemory, Setup, Split, Startup, StateLoad, Step
 from ..recording.memory_events import CHECKPOINT, GRADIENTS, OTHER, STARTUP, TRAINING, TrainingConfig
 from ..recording.reader import Process
+from .advice import COUNTERS_FIX, RUN_FIX, STATE_TWICE_FIX
 from .arrivals.rank import Arrivals
 from .config_diff import RunPair, changes_between
 from .load_misfits import is_explained, misfit_findings
 from .memory_diff.shares import Share
-from .memory_diff.start_up import (
-    STATE_TWICE_FIX,
-    gone_after_startup,
-    replaced_state,
-    second_state,
-    state_beside_loaded,
-    state_twice,
-)
+from .memory_diff.start_up import gone_after_startup, replaced_state, second_state, state_beside_loaded, state_twice
 from .memory_diff.subtraction import entries_of, ledger_of
 from .memory_diff.wording import itemise, where_loaded
 from .processes import (
@@ -38,9 +32,6 @@ from .processes import (
     steps_peak,
 )
 from .state_diff.causes import NEVER_SAVED
-
-# For a load that a library makes, and the user cannot edit.
-RUN_FIX = "Start the command with ckpt-doctor run, which keeps a loaded tensor on disk until it is used."
 
 
 @dataclass(frozen=True)
@@ -359,6 +350,6 @@ def _step_on_device(process: Process) -> Iterator[Finding]:
         yield finding(
             "step-on-device",
             f"{count:,} of the optimizer's step counters are on the GPU, so each step waits for it to read them.",
-            'Load with map_location="cpu" and let load_state_dict place the state, or use safe_resume().',
+            COUNTERS_FIX,
             location=loads[-1].location,
         )

@@ -3,7 +3,7 @@
 import dataclasses
 import statistics
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import TypeVar
 
 from ..base.findings import Finding
@@ -58,13 +58,14 @@ def over_ranks(ranks: list[tuple[int, Iterable[Finding]]], by_fix: bool = False)
         for item in findings:
             key = item.code, item.severity, item.location, item.holder, by_fix and item.fix
             merged.setdefault(key, (item, set()))[1].add(rank)
-    every = {rank for rank, _ in ranks}
-    return [
-        item
-        if on == every
-        else dataclasses.replace(item, message=f"{item.message} (On rank {listing(sorted(on), 8)}.)")
-        for item, on in merged.values()
-    ]
+    return [on_ranks(item, on, [rank for rank, _ in ranks]) for item, on in merged.values()]
+
+
+def on_ranks(item: Finding, ranks: Collection[int], every: Collection[int]) -> Finding:
+    """It names the ranks that have it, unless all do."""
+    if set(ranks) == set(every):
+        return item
+    return dataclasses.replace(item, message=f"{item.message} (On rank {listing(sorted(ranks), 8)}.)")
 
 
 def device_of(process: Process) -> str | None:

@@ -12,7 +12,8 @@ from ..recording.events import Fingerprint, Setup, Step
 from ..recording.reader import Process, Recording
 from ..recording.state_events import Update
 from .processes import by_rank
-from .training_state import Key, State, TrackedRun, differs, shadow_keys
+from .training_state import Key, State, TrackedRun, shadow_keys
+from .values import differs
 
 # Kernels that add in no fixed order move a loss and a gradient by at most about this much, even in bfloat16.
 LOSS_NOISE, _GRADIENT_NOISE = 1e-3, 2e-2

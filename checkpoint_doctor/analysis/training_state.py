@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from ..recording import state_events as events
 from ..recording.reader import Process, Recording
 from ..recording.state_events import MODULE, OBJECT, VARIABLE, Holder, Inventory, Save, Stretch, Update, Value
+from .values import differs
 
 _ITEMS = re.compile(r"(\[[^\[\]]*\])+$")
 _WRAPPERS = re.compile(r"\.(module|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)(?=[.\[]|$)")
@@ -174,10 +175,6 @@ def last_shared_states(a: TrackedRun, b: TrackedRun) -> tuple[State, State]:
     """After the last step that both runs took."""
     last = max(a.after.keys() & b.after.keys(), default=0)
     return a.after.get(last, {}), b.after.get(last, {})
-
-
-def differs(a: Value, b: Value) -> bool:
-    return a.digest != b.digest or (a.digest.startswith("#") and a.shape != b.shape)
 
 
 def differs_in(key: Key, fresh: State, resumed: State) -> bool:

@@ -2,13 +2,11 @@
 
 import collections
 import functools
-import math
 import os
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import TypeVar
 
-from ...base.dtypes import is_floating
 from ...checkpoints.formats.sections.roles import EMA_NAME
 from ...recording.events import Place, Setup
 from ...recording.reader import Process
@@ -24,13 +22,11 @@ from ...recording.resume_events import (
 )
 from ...recording.state_events import GENERATOR, OPTIMIZER, SCALER, SCHEDULER, Holder, Value
 from ..training_state import Key, NamedValue, State, state_of
-from .saved import TENSORS, Part, Saved, Words, is_telling, parts_of, shared_ending, words_of
+from ..values import is_telling
+from .saved import TENSORS, Part, Saved, Words, parts_of, shared_ending, words_of
 
 Label = TypeVar("Label")
-_LEAST_COSINE = 0.7
 STATE = "optimizer-state"
-# bfloat16 keeps 8 bits, and below this float16 has few digits or none.
-_COARSEST_ROUNDING, _SMALLEST = 2**-8, 2**-24
 
 
 @dataclass(eq=False)
@@ -320,28 +316,6 @@ def _agree(a: Value, b: Value) -> bool:
     """Of two with the same mark. A digest says more, but is of the bytes."""
     are_whole = not a.is_partial and not b.is_partial and a.dtype == b.dtype
     return a.digest == b.digest or not are_whole
-
-
-def is_rounded(saved: Value, live: Value) -> bool:
-    pairs = _samples(saved, live)
-    is_narrower = saved.dtype != live.dtype and is_floating(live.dtype or "")
-    return (
-        bool(pairs)
-        and is_narrower
-        and all(math.isclose(a, b, rel_tol=_COARSEST_ROUNDING, abs_tol=_SMALLEST) for a, b in pairs)
-    )
-
-
-def is_far(pairs: Iterable[tuple[Value, Value]]) -> bool:
-    """Whether live tensors have nothing in common with saved ones, unlike after a clamp or a little noise."""
-    samples = [pair for saved, live in pairs for pair in _samples(saved, live)]
-    product = sum(a * b for a, b in samples)
-    lengths = math.hypot(*(a for a, _ in samples)) * math.hypot(*(b for _, b in samples))
-    return bool(samples) and product <= _LEAST_COSINE * lengths
-
-
-def _samples(a: Value, b: Value) -> list[tuple[float, float]]:
-    return list(zip(a.sample or (), b.sample or (), strict=False)) if a.shape == b.shape else []
 
 
 def _endings(words: Words) -> Iterator[Words]:

@@ -3,19 +3,21 @@
 import collections
 import dataclasses
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from ...recording.events import Place
 from ...recording.places import short_path
 from ...recording.resume_events import mark_of, mark_of_setting
 from ...recording.state_events import OPTIMIZER, Holder
+from ..advice import MOVE_FIRST_FIX
 from ..state_diff import causes
+from ..values import is_cast, is_far, is_telling, is_tensor
 from . import outcomes
-from .evidence import STATE, Evidence, Live, is_far, is_rounded
+from .evidence import STATE, Evidence, Live
 from .order import order_outcome
 from .outcomes import Outcome, file_name, part_name
-from .saved import Part, is_telling, is_tensor
+from .saved import Part, Saved
 
 
 @dataclass
@@ -75,7 +77,7 @@ class OptimizerCheck:
         if 2 * len(found) > len(optimizer.state):
             own = collections.Counter(saved.part for saved in found).most_common(1)[0][0]
             return self._restored(optimizer, own) if optimizer.keeps_state or own in self._free else None
-        part = next((part for part in self._free if _shapes(part) == _sorted_shapes(optimizer.state)), None)
+        part = next((part for part in self._free if _shapes(part.state) == _shapes(optimizer.state)), None)
         if part is None:
             return Outcome(name, STATE, None, outcomes.NOT_COMPARED)
         by_shape = collections.defaultdict(list)
@@ -83,22 +85,12 @@ class OptimizerCheck:
             by_shape[str(saved.value.shape)].append(saved.value)
         pairs = [(by_shape[str(live.value.shape)].pop(0), live.value) for live in optimizer.state]
         first = optimizer.state[0].value
-        if narrow := next((saved.value for saved in part.state if is_rounded(saved.value, first)), None):
+        if narrow := next((saved.value for saved in part.state if is_cast(saved.value, first)), None):
             message = f"The load rounds the state of `{name}` from {narrow.dtype} to {first.dtype}."
             fix = "load_state_dict casts state to its parameter's dtype. Put the saved back, or use safe_resume()."
             location = evidence.loaded_at.get(mark_of(first), part.file).location
-            return Outcome(
-                name,
-                STATE,
-                part,
-                outcomes.CHANGED,
-                causes.LOADED_NARROW,
-                message,
-                fix,
-                location,
-                saved=narrow.dtype or "",
-                resumed=first.dtype or "",
-            )
+            outcome = Outcome(name, STATE, part, outcomes.CHANGED, message, fix, location)
+            return outcome.lost_by(causes.LOADED_NARROW, narrow.dtype, first.dtype)
         if any(live.mark in evidence.loaded_at for live in optimizer.state):
             return Outcome(name, STATE, part, outcomes.NOT_COMPARED)
         if any(live.mark in evidence.made_in_place for live in optimizer.state) and not is_far(pairs):
@@ -108,38 +100,23 @@ class OptimizerCheck:
 
     def _restored(self, optimizer: Optimizer, part: Part) -> Outcome:
         name, evidence = optimizer.name, self.evidence
-        halved = [
-            live
-            for live in optimizer.state
-            if live.value.dtype == "float32"
-            and any(saved.value.dtype == "float16" for saved in evidence.sources.get(live, ()))
-        ]
-        if halved:
+        wide = (live for live in optimizer.state if live.value.dtype == "float32")
+        if any(saved.value.dtype == "float16" for live in wide for saved in evidence.sources.get(live, ())):
             message = f"The state that `{name}` keeps in float32 was rounded to float16 for {part_name(part)}."
             fix = (
                 "Save it in float32, where small second moments do not become zero. Casting back cannot mend this file."
             )
-            return Outcome(
-                name,
-                STATE,
-                part,
-                outcomes.CHANGED,
-                causes.SAVED_NARROW,
-                message,
-                fix,
-                part.file.location,
-                saved="float16",
-                resumed="float32",
-            )
+            outcome = Outcome(name, STATE, part, outcomes.CHANGED, message, fix, part.file.location)
+            return outcome.lost_by(causes.SAVED_NARROW, "float16", "float32")
         devices = {live.value.device for live in evidence.trained}
         if not evidence.steps and (away := [live for live in optimizer.state if live.value.device not in devices]):
             now = away[0].value.device or ""
             message = (
                 f"The state of `{name}` is on {now} and its parameters are not, and the first step did not finish."
             )
-            fix = "load_state_dict puts state where its parameter is at that moment. Move the model before the load."
             location = evidence.loaded_at.get(away[0].mark, part.file).location
-            return Outcome(name, STATE, part, outcomes.CHANGED, causes.CONVERTED, message, fix, location, resumed=now)
+            outcome = Outcome(name, STATE, part, outcomes.CHANGED, message, MOVE_FIRST_FIX, location)
+            return outcome.lost_by(causes.CONVERTED, resumed=now)
         # State that the steps had to make anew, though the part has some of those shapes to spare.
         had = [tuple(live.value.shape or ()) for live in optimizer.values.values() if live.value.kind == STATE]
         made = collections.Counter(optimizer.later_shapes) - collections.Counter(had)
@@ -157,7 +134,7 @@ class OptimizerCheck:
         later = set(optimizer.later_shapes)
 
         def fit(part: Part) -> int:
-            shapes = set(_shapes(part))
+            shapes = set(_shapes(part.state))
             return len(later & shapes) - len(later ^ shapes) if shapes else 0
 
         part = max(
@@ -212,9 +189,5 @@ class OptimizerCheck:
         return outcomes.overwritten(optimizer.name, STATE, part, loaded, self.evidence.removed_at(marks[0]), detail)
 
 
-def _shapes(part: Part) -> list[tuple[int, ...]]:
-    return sorted(tuple(saved.value.shape or ()) for saved in part.state)
-
-
-def _sorted_shapes(state: list[Live]) -> list[tuple[int, ...]]:
-    return sorted(tuple(live.value.shape or ()) for live in state)
+def _shapes(state: Iterable[Live | Saved]) -> list[tuple[int, ...]]:
+    return sorted(tuple(item.value.shape or ()) for item in state)

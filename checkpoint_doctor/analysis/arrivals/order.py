@@ -6,10 +6,11 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from ..values import is_telling
 from . import outcomes
 from .evidence import STATE, Evidence, Live
 from .outcomes import Outcome, part_name
-from .saved import TENSORS, Part, Saved, is_telling
+from .saved import TENSORS, Part, Saved
 
 # Other formats sort their keys.
 _KEEP_ORDER = ("torch.load", "pickle.load")
@@ -43,10 +44,10 @@ def order_outcome(evidence: Evidence, name: str, values: dict[str, Live], part: 
         message = f"{a} may have the optimizer state of {b}. It comes first in the model and in `{name}`, "
         message += f"but later in {weights}. {rule}"
         fix = "Give the optimizer its parameters in the order that they had in the run that saved."
-        return Outcome(name, STATE, part, outcomes.CHANGED, "", message, fix, part.file.location, is_suspect=True)
+        return Outcome(name, STATE, part, outcomes.CHANGED, message, fix, part.file.location, is_suspect=True)
     message = f"`{name}` has the saved state, but lists {a} before {b}, unlike {weights}. {rule}"
     fix = "Each has its own only if the run that saved listed them in this order too, which a set does not ensure."
-    return Outcome(name, STATE, part, outcomes.NOT_COMPARED, "", message, fix, part.file.location)
+    return Outcome(name, STATE, part, outcomes.NOT_COMPARED, message, fix, part.file.location)
 
 
 def _parameters(evidence: Evidence, values: dict[str, Live], part: Part) -> Iterator[_Parameter]:

@@ -1,8 +1,10 @@
 """What became of one piece of state, and how that is put to the user."""
 
+import dataclasses
 from dataclasses import dataclass
 
 from ...base.findings import Finding, Severity
+from ...base.results import Lost
 from ...base.text import listing
 from ...recording.events import Place
 from ...recording.places import short_path
@@ -34,16 +36,22 @@ class Outcome:
     kind: str
     part: Part | None
     fate: str
-    # With one, the state is lost.
-    cause: str = ""
     message: str = ""
     fix: str = ""
     location: str | None = None
     # Of a change that a sound resume may make too: it seldom does.
     is_suspect: bool = False
+    # With one, the state is lost.
+    cause: str = ""
     # The two values, for a reader.
-    saved: str = "saved"
-    resumed: str = "differs"
+    saved: str | None = None
+    resumed: str | None = None
+
+    def lost_by(self, cause: str, saved: str | None = "saved", resumed: str | None = "differs") -> "Outcome":
+        return dataclasses.replace(self, cause=cause, saved=saved, resumed=resumed)
+
+    def as_lost(self) -> Lost:
+        return Lost(self.name, self.kind, self.location, self.saved or "", self.resumed or "", self.cause)
 
     def finding(self, severity: Severity = "error") -> Finding:
         """`severity` is that of lost state."""
@@ -85,20 +93,9 @@ def _load_fix(name: str, kind: str, part: Part) -> str:
 def never_loaded(
     name: str, kind: str, part: Part, detail: str = "", saved: str = "saved", resumed: str = "as new"
 ) -> Outcome:
-    message = f"The saved {_NOUNS.get(kind, 'value')}, {part_name(part)}, never reaches `{name}`. {detail}"
-    fix = _load_fix(name, kind, part)
-    return Outcome(
-        name,
-        kind,
-        part,
-        IGNORED,
-        causes.NEVER_LOADED,
-        message.strip(),
-        fix,
-        part.file.location,
-        saved=saved,
-        resumed=resumed,
-    )
+    message = f"The saved {_NOUNS.get(kind, 'value')}, {part_name(part)}, never reaches `{name}`. {detail}".strip()
+    outcome = Outcome(name, kind, part, IGNORED, message, _load_fix(name, kind, part), part.file.location)
+    return outcome.lost_by(causes.NEVER_LOADED, saved, resumed)
 
 
 def never_saved(name: str, kind: str, files: list[FileState], detail: str = "", resumed: str = "as new") -> Outcome:
@@ -110,9 +107,8 @@ def never_saved(name: str, kind: str, files: list[FileState], detail: str = "", 
     if kind != "optimizer-state" and (framework := _framework(files)):
         fix += f" {framework.keep}"
     location = files[-1].location if files else None
-    return Outcome(
-        name, kind, None, IGNORED, causes.NEVER_SAVED, message.strip(), fix, location, saved="missing", resumed=resumed
-    )
+    outcome = Outcome(name, kind, None, IGNORED, message.strip(), fix, location)
+    return outcome.lost_by(causes.NEVER_SAVED, "missing", resumed)
 
 
 def overwritten(name: str, kind: str, part: Part, loaded: Place, changed: Place, detail: str = "") -> Outcome:
@@ -124,8 +120,8 @@ def overwritten(name: str, kind: str, part: Part, loaded: Place, changed: Place,
     else:
         seen = "It was changed afterwards, or loaded into another object, at a line that was not seen."
         fix = f"Load into the `{name}` that trains, after everything that builds or sets it."
-    message = f"{load} {seen} {detail}".strip()
-    return Outcome(name, kind, part, OVERWRITTEN, causes.OVERWRITTEN, message, fix, changed.location or loaded.location)
+    message, location = f"{load} {seen} {detail}".strip(), changed.location or loaded.location
+    return Outcome(name, kind, part, OVERWRITTEN, message, fix, location).lost_by(causes.OVERWRITTEN)
 
 
 def changed(name: str, kind: str, part: Part, how: str, place: Place, is_suspect: bool = False) -> Outcome:
@@ -133,4 +129,4 @@ def changed(name: str, kind: str, part: Part, how: str, place: Place, is_suspect
     where = f" That happens at {place.location}: `{place.source}`." if place.location else ""
     message = f"{how}{where}"
     fix = "If the run that saved did the same before this step, all is well."
-    return Outcome(name, kind, part, CHANGED, "", message, fix, place.location, is_suspect)
+    return Outcome(name, kind, part, CHANGED, message, fix, place.location, is_suspect)

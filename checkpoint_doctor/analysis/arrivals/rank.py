@@ -6,14 +6,16 @@ from collections.abc import Collection, Sequence
 from ...recording.reader import Process
 from ...recording.resume_events import FileState
 from ...recording.state_events import GENERATOR, MODULE, OBJECT, OPTIMIZER, VARIABLE
+from ..advice import DETACHED_FIX
 from ..processes import checkpoint_loads
 from ..state_diff.state import DETACHED
+from ..values import is_telling, is_tensor, number_of
 from . import outcomes
 from .counts import count_outcomes
 from .evidence import STATE, Evidence, Live, is_trained
 from .optimizers import OptimizerCheck
 from .outcomes import Outcome
-from .saved import COUNTER, TENSORS, Part, is_telling, is_tensor, number_of, parts_of
+from .saved import COUNTER, TENSORS, Part, parts_of
 from .schedules import ScheduleCheck
 from .tensors import TensorCheck
 
@@ -50,23 +52,9 @@ class Arrivals:
             return None
         name = optimizer.holder.name
         message = f"`{name}` steps tensors that `{model.holder.name}` does not use, so the model does not train."
-        fix = (
-            "Something replaced the model's parameters after the optimizer was built, such as assign=True or a model "
-            "from the file. Copy into the existing ones with load_state_dict, or build the optimizer last."
-        )
         location = self.evidence.loaded_at[model.mark].location if model.mark in self.evidence.loaded_at else None
-        return Outcome(
-            name,
-            "structure",
-            None,
-            outcomes.IGNORED,
-            DETACHED,
-            message,
-            fix,
-            location,
-            saved="stepped",
-            resumed="not stepped",
-        )
+        outcome = Outcome(name, "structure", None, outcomes.IGNORED, message, DETACHED_FIX, location)
+        return outcome.lost_by(DETACHED, "stepped", "not stepped")
 
     @property
     def restores_optimizer(self) -> bool:

@@ -2,15 +2,15 @@
 
 import functools
 import itertools
-import math
 import os
 import re
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from ...checkpoints.keys import WRAPPER_PARTS
-from ...recording.resume_events import TELLING, UNREAD, FileState, SavedValue, mark_of
+from ...recording.resume_events import UNREAD, FileState, SavedValue, mark_of
 from ...recording.state_events import GENERATOR, OPTIMIZER, SCALER, SCHEDULER, Value
+from ..values import is_telling, is_tensor
 
 # The other roles of a part.
 TENSORS, COUNTER, OTHER = "tensors", "counter", "other"
@@ -41,27 +41,6 @@ def shared_start(names: Iterable[Sequence[str]]) -> Words:
 
 def shared_ending(a: Sequence[str], b: Sequence[str]) -> int:
     return len(shared_start([a[::-1], b[::-1]]))
-
-
-def is_tensor(value: Value) -> bool:
-    """A tensor of one element counts as a number."""
-    return value.shape is not None and math.prod(value.shape) > 1
-
-
-def is_telling(value: Value) -> bool:
-    """Whether no other value would equal it by chance."""
-    if (number := number_of(value)) is not None:
-        return not number.is_integer()
-    # The moments of an embedding may be zero in all but a few rows.
-    is_sparse = value.digest.startswith("#") and value.digest != "#0" and set(value.sample or ()) == {0}
-    return is_sparse or mark_of(value).startswith(TELLING)
-
-
-def number_of(value: Value | None) -> float | None:
-    try:
-        return float(value.digest) if value else None
-    except ValueError:
-        return None
 
 
 @dataclass(eq=False)

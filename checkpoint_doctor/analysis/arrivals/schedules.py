@@ -8,11 +8,12 @@ from ...recording.resume_events import mark_of_setting
 from ...recording.state_events import SCALER, SCHEDULER, Holder, Value
 from ..state_diff import causes
 from ..state_diff.state import OTHER_OPTIMIZER, is_schedule
+from ..values import number_of
 from . import outcomes
 from .evidence import Evidence, Live
 from .optimizers import Optimizer
 from .outcomes import Outcome, part_name
-from .saved import COUNTER, Part, number_of
+from .saved import COUNTER, Part
 
 _SETTINGS = "optimizer-settings"
 # A schedule moves a rate by less than this share in a step, unless it has come to a milestone.
@@ -85,7 +86,8 @@ class ScheduleCheck:
             return None
         message = f"`{name}` sets the rates of `{driven.value.digest}`, but it is `{stepping[0].name}` that steps."
         fix = "Build the scheduler on the optimizer that steps, and give it the saved state with load_state_dict."
-        return Outcome(name, "structure", part, outcomes.CHANGED, OTHER_OPTIMIZER, message, fix, part.file.location)
+        outcome = Outcome(name, "structure", part, outcomes.CHANGED, message, fix, part.file.location)
+        return outcome.lost_by(OTHER_OPTIMIZER)
 
     def _is_given_its_count(self, count: Live) -> bool:
         """As by `scheduler.step(epoch)`."""
@@ -103,7 +105,7 @@ class ScheduleCheck:
             return None
         message = f"`{count.name}` is 0, and the first step has the saved rate. The scheduler was not seen to step."
         fix = f"It needs no saved state if the call at {location} gives it its count, and came before the save."
-        return Outcome(lost.name, "scheduler", lost.part, outcomes.NOT_COMPARED, "", message, fix, location)
+        return Outcome(lost.name, "scheduler", lost.part, outcomes.NOT_COMPARED, message, fix, location)
 
     def _unsaved(self, name: str, count: Live, optimizer: Optimizer | None) -> Outcome | None:
         if not self.evidence.checkpoint or not is_schedule(count) or self._is_given_its_count(count):
@@ -168,38 +170,17 @@ class ScheduleCheck:
         warms_up_again = before and now is not None and later is not None and 10 * now < before and now < later < before
         if is_rate and ((is_owned and place.location) or warms_up_again):
             seen = f" It is set at {place.location}: `{place.source}`." if place.location else ""
-            why = (
-                "It rises from there, as in a warm-up that begins again."
-                if warms_up_again
-                else "The scheduler has not stepped since."
-            )
-            fix = (
-                "Work the rate out from the saved step."
-                if warms_up_again
-                else "Set the rate before the optimizer's state is loaded. Building a scheduler sets it too."
-            )
-            return Outcome(
-                live.name,
-                _SETTINGS,
-                part,
-                outcomes.OVERWRITTEN,
-                causes.OVERWRITTEN,
-                f"{how} {why}{seen}",
-                fix,
-                place.location,
-                saved=_shown(saved),
-                resumed=_shown(live.value),
-            )
-        if is_rate and is_as_new and _jumps(before, now):
-            return outcomes.changed(
-                live.name,
-                _SETTINGS,
-                part,
-                f"{how} That is the rate that it had before the load.",
-                place,
-                is_suspect=True,
-            )
-        return outcomes.changed(live.name, _SETTINGS, part, how, place)
+            why = "The scheduler has not stepped since."
+            fix = "Set the rate before the optimizer's state is loaded. Building a scheduler sets it too."
+            if warms_up_again:
+                why = "It rises from there, as in a warm-up that begins again."
+                fix = "Work the rate out from the saved step."
+            message = f"{how} {why}{seen}"
+            outcome = Outcome(live.name, _SETTINGS, part, outcomes.OVERWRITTEN, message, fix, place.location)
+            return outcome.lost_by(causes.OVERWRITTEN, _shown(saved), _shown(live.value))
+        if is_suspect := is_rate and is_as_new and _jumps(before, now):
+            how += " That is the rate that it had before the load."
+        return outcomes.changed(live.name, _SETTINGS, part, how, place, is_suspect)
 
     def _scaler(self, holder: Holder, values: dict[str, Live]) -> Outcome | None:
         scale, growth = (values.get(f".state_dict()[{key!r}]") for key in ("scale", "_growth_tracker"))
@@ -207,23 +188,15 @@ class ScheduleCheck:
             return None
         parts = self.evidence.saved(SCALER)
         for part in parts:
-            if [value and value.digest for value in (part.value("scale"), part.value("_growth_tracker"))] == [
-                scale.first.digest,
-                growth.first.digest,
-            ]:
+            digests = [value and value.digest for value in (part.value("scale"), part.value("_growth_tracker"))]
+            if digests == [scale.first.digest, growth.first.digest]:
                 return Outcome(holder.name, "scaler", part, outcomes.REACHED)
         if growth.first.digest != "0" or not (scale.changes or growth.changes) or not self.evidence.checkpoint:
             return None
         now = _shown(scale.first)
         if parts and (saved := parts[0].value("scale")):
-            return outcomes.never_loaded(
-                holder.name,
-                "scaler",
-                parts[0],
-                f"The scale is {now}, and was saved as {_shown(saved)}.",
-                _shown(saved),
-                now,
-            )
+            scales = f"The scale is {now}, and was saved as {_shown(saved)}."
+            return outcomes.never_loaded(holder.name, "scaler", parts[0], scales, _shown(saved), now)
         if self.evidence.is_saved(scale.first):
             return None
         return outcomes.never_saved(holder.name, "scaler", self.evidence.checkpoint, f"The scale begins at {now}.", now)

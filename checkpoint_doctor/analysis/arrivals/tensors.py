@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import itertools
 import math
 import os
 import re
@@ -12,12 +13,15 @@ from ...recording.events import Place
 from ...recording.memory_events import FilesRead
 from ...recording.resume_events import LOADED, mark_of
 from ...recording.state_events import MODULE, OPTIMIZER, VARIABLE
+from ..advice import TIES_FIX
 from ..state_diff import causes
+from ..state_diff.state import TIES
 from ..training_state import without_items
+from ..values import is_cast, is_far, is_telling, is_tensor
 from . import outcomes
-from .evidence import Evidence, Live, is_far, is_rounded, is_trained
+from .evidence import Evidence, Live, is_trained
 from .outcomes import Outcome, part_name
-from .saved import TENSORS, Part, Saved, is_telling, is_tensor, shared_start, words_of
+from .saved import TENSORS, Part, Saved, shared_start, words_of
 
 # What was seen of one tensor.
 _SAME, _ROUNDED, _IGNORED, _LOST_AFTER, _OTHER_PART, _UNSAVED, _UNKNOWN = range(7)
@@ -58,7 +62,7 @@ class TensorCheck:
             return self._with_source(live, min(latest, key=_is_not_for_training), rival)
         if live not in self._in_use and not (rival and _is_its_own(live, rival)):
             return None
-        if rival and is_rounded(rival.value, live.value):
+        if rival and is_cast(rival.value, live.value):
             return _ROUNDED, rival
         if is_telling(live.value) and live.mark in evidence.loaded_at and not evidence.is_saved(live.value):
             # The script converted or sharded it on the way.
@@ -86,7 +90,7 @@ class TensorCheck:
         if not is_telling(live.first):
             return None
         if source.part not in self._parts:
-            return self._from_elsewhere(live, source, rival)
+            return self._from_elsewhere(live, rival)
         if is_trained(live):
             is_wrong = (
                 rival
@@ -108,7 +112,7 @@ class TensorCheck:
             return None
         return _SAME, (own or [source])[-1]
 
-    def _from_elsewhere(self, live: Live, source: Saved, rival: Saved | None) -> tuple[int, Saved | None] | None:
+    def _from_elsewhere(self, live: Live, rival: Saved | None) -> tuple[int, Saved | None] | None:
         """It has pretrained values, or a teacher's."""
         learns = live.holder.name in self._learning or (live.changes and live.value.kind == "weights")
         if rival and (learns or _is_its_own(live, rival)):
@@ -127,9 +131,8 @@ class TensorCheck:
             if saved not in self.evidence.claimed and (saved.is_unread or is_telling(saved.value))
         ]
         free.sort(key=lambda saved: is_trained(live) and _is_not_for_training(saved))
-        return next((saved for saved in free if saved not in self.evidence.sources[live]), None) or self._by_shape.get(
-            live
-        )
+        others = (saved for saved in free if saved not in self.evidence.sources[live])
+        return next(others, self._by_shape.get(live))
 
     @functools.cached_property
     def _by_shape(self) -> dict[Live, Saved]:
@@ -138,9 +141,7 @@ class TensorCheck:
         lacking = [live for live in evidence.trained if not evidence.sources[live] and is_tensor(live.value)]
         for part in evidence.saved(TENSORS) if not any(map(evidence.namesakes, lacking)) else ():
             free = [saved for saved in part.tensors if saved not in evidence.claimed]
-            if [saved.value.shape for saved in sorted(free, key=_shape)] == [
-                live.value.shape for live in sorted(lacking, key=_shape)
-            ]:
+            if sorted(map(_shape, free)) == sorted(map(_shape, lacking)):
                 return dict(zip(sorted(lacking, key=_shape), sorted(free, key=_shape), strict=True))
         return {}
 
@@ -200,18 +201,8 @@ class TensorCheck:
             return Outcome(name, kind, part, outcomes.REACHED)
         message = f"`{name}` trains in {live.value.dtype}, so {part_name(part)} is rounded from {saved.value.dtype}."
         fix = "Give the model the dtype that it trained in, or restore its master weights from the file."
-        return Outcome(
-            name,
-            kind,
-            part,
-            outcomes.CHANGED,
-            causes.LOADED_NARROW,
-            message,
-            fix,
-            part.file.location,
-            saved=saved.value.dtype or "",
-            resumed=live.value.dtype or "",
-        )
+        outcome = Outcome(name, kind, part, outcomes.CHANGED, message, fix, part.file.location)
+        return outcome.lost_by(causes.LOADED_NARROW, saved.value.dtype, live.value.dtype)
 
     def _replaced(self, case: int, name: str, kind: str, part: Part, pairs: Pairs) -> Outcome:
         evidence, lives = self.evidence, [live for live, _ in pairs]
@@ -255,7 +246,7 @@ class TensorCheck:
                 f"{part_name(in_all[0])} has the very weights of `{in_all[-1].key}`, so training goes on from those."
             )
             fix = "Unless the average was still a plain copy, it was swapped into the model for the save."
-            yield Outcome(_owner(trained[0]), "weights", in_all[0], outcomes.REACHED, "", message, fix)
+            yield Outcome(_owner(trained[0]), "weights", in_all[0], outcomes.REACHED, message, fix)
 
     def _ties(self) -> Iterator[Outcome]:
         for _, values in self.evidence.holders(MODULE):
@@ -263,31 +254,17 @@ class TensorCheck:
             for live in values.values():
                 if is_trained(live) and not live.value.tied_to and is_telling(live.value):
                     separate[live.mark].append(live)
-            for lives in (lives for lives in separate.values() if len(lives) > 1):
-                if tied := [
-                    saved
-                    for saved in self.evidence.sources[lives[0]]
-                    if saved.value.tied_to and saved.part in self._parts
-                ]:
-                    part, names = tied[0].part, " and ".join(f"`{live.name}`" for live in lives[:2])
-                    message = f"{names} are one tensor in {part_name(part)}, but train as two."
-                    fix = (
-                        "Tie them again after the load and before the optimizer is built, or load without assign=True."
-                    )
-                    location = self.evidence.loaded_at.get(lives[0].mark, part.file).location
-                    yield Outcome(
-                        lives[1].name,
-                        "structure",
-                        part,
-                        outcomes.CHANGED,
-                        "ties",
-                        message,
-                        fix,
-                        location,
-                        saved="tied",
-                        resumed="not tied",
-                    )
-                    break
+            untied = (self._untied(lives[0], lives[1]) for lives in separate.values() if len(lives) > 1)
+            yield from itertools.islice(filter(None, untied), 1)
+
+    def _untied(self, first: Live, second: Live) -> Outcome | None:
+        tied = (saved.part for saved in self.evidence.sources[first] if saved.value.tied_to)
+        if (part := next((part for part in tied if part in self._parts), None)) is None:
+            return None
+        message = f"`{first.name}` and `{second.name}` are one tensor in {part_name(part)}, but train as two."
+        location = self.evidence.loaded_at.get(first.mark, part.file).location
+        outcome = Outcome(second.name, "structure", part, outcomes.CHANGED, message, TIES_FIX, location)
+        return outcome.lost_by(TIES, "tied", "not tied")
 
 
 def _may_be_state(live: Live) -> bool:
@@ -320,10 +297,8 @@ def _owner(live: Live) -> str:
 
 def _is_its_own(live: Live, saved: Saved) -> bool:
     """Whether the part is named after the tensor's owner, as `ema` is for `ema_model`."""
-    name = ".".join(saved.words)
-    return (live.is_average and bool(EMA_NAME.search(name))) or words_of(_owner(live))[-1:] == words_of(saved.part.key)[
-        -1:
-    ]
+    are_averages = live.is_average and bool(EMA_NAME.search(".".join(saved.words)))
+    return are_averages or words_of(_owner(live))[-1:] == words_of(saved.part.key)[-1:]
 
 
 def _shape(item: Live | Saved) -> list[int]:

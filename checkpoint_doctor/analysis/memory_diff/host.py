@@ -8,7 +8,8 @@ from ...base.text import MIB, format_size
 from ...recording.events import Census, Holding, Load, Step
 from ...recording.memory_events import CHECKPOINT, OTHER, Entry
 from ...recording.reader import Process
-from ..config_diff import NEEDED_LATER, PLAN_FOR_IT, RunPair
+from ..advice import PLAN_FOR_IT
+from ..config_diff import NEEDED_LATER, RunPair
 from ..processes import checkpoint_loads, device_of, host_peak, is_on_gpu, last_retained, took_host_memory
 from .subtraction import is_collected_by_then, subtract
 from .wording import where_loaded

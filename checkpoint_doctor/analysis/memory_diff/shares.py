@@ -20,9 +20,10 @@ from ...recording.memory_events import (
     Entry,
 )
 from ...recording.reader import Process
-from ..config_diff import NEEDED_LATER, PLAN_FOR_IT, ConfigChange, RunPair, changes_between
+from ..advice import PLAN_FOR_IT, STATE_TWICE_FIX
+from ..config_diff import NEEDED_LATER, ConfigChange, RunPair, changes_between
 from ..processes import checkpoint_loads, is_on_gpu, noticeable_bytes
-from .start_up import STATE_TWICE_FIX, replaced_state, second_state, state_beside_loaded, state_twice
+from .start_up import replaced_state, second_state, state_beside_loaded, state_twice
 from .subtraction import (
     BUCKETS,
     PASSING,

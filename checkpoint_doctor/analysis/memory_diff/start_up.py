@@ -7,11 +7,6 @@ from ..processes import noticeable_bytes
 from .subtraction import entries_of
 from .wording import itemise
 
-STATE_TWICE_FIX = (
-    "Do not make optimizer state before the load, or call optimizer.state.clear() just before it. safe_resume() "
-    "avoids the second set too."
-)
-
 
 def replaced_state(process: Process) -> OptimizerLoad | None:
     """The load that replaced the most state that an optimizer already had."""

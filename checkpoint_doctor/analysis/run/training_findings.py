@@ -11,7 +11,8 @@ from ...fixes.table import suggested_by
 from ...recording.events import OutOfMemory, Step
 from ...recording.memory_events import STARTUP, UnusedGradients
 from ...recording.reader import Process
-from ..config_diff import SAVE_FIX, broken_optimizers
+from ..advice import SAVE_FIX
+from ..config_diff import broken_optimizers
 from ..memory_diff.subtraction import costly_save
 from ..need.crash import crash_sentences, last_crash
 from ..processes import checkpoint_loads, is_on_gpu, noticeable_bytes, settings_of, training_peak

@@ -10,6 +10,7 @@ from ...base.text import MIB, capitalised, counted, first_sentences, format_size
 from ...recording.events import Census, Ending, Exit, Fault, Setup, Split, Step
 from ...recording.memory_events import EvaluationBatches, Garbage
 from ...recording.reader import Process, Recording
+from ..advice import NO_STEP_ADVICE
 from ..config_diff import RunPair
 from ..growth import findings as growth_findings
 from ..growth.held import largest_holder
@@ -29,10 +30,6 @@ CHECKS: list[Check] = [
     *evaluation_findings.CHECKS,
     *need.CHECKS,
 ]
-NO_STEP_ADVICE = (
-    "Check that the command trains with a torch.optim.Optimizer, under Python 3.10 or newer, and not with -I, -E or "
-    "-S, or inside a container or on another machine."
-)
 _END_A_RUN = ("out-of-memory", "keys-unmatched", "groups-differ")
 _STATE_LOST = "state-lost"
 _STANDS_OUT = 1.25

@@ -3,14 +3,13 @@
 import collections
 import functools
 import itertools
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ...base.dtypes import is_floating
 from ...recording.events import Place
 from ...recording.state_events import CHANGE, MODULE, OWNER_MARK, PICKLE_MARK, VARIABLE, FileUse, Inventory, Save, Value
 from ..training_state import Key, NamedValue, TrackedRun, changes_of, differs_in
+from ..values import is_rounded, sample_pairs
 from .frameworks import framework_of
 from .state import DETACHED, STALE, Mismatch, ValuePair
 from .suspects import is_counting
@@ -27,8 +26,6 @@ NOT_SEEN, NOT_RESTORED = "not-seen", "not-restored"
 _PICKLES = (".pkl", ".pickle", ".zip")
 # Any file may hold these by chance.
 _COMMON_DIGESTS = frozenset({"0", "1", "-1", "True", "False", "None", "[]", "#0", "no data"})
-# bfloat16 keeps 8 bits.
-_COARSEST_ROUNDING = 2**-8
 
 
 @dataclass
@@ -261,7 +258,9 @@ class CauseFinder:
 
     def _wrong_value(self, pair: ValuePair, resumed: Value, changed_at: Place | None, was_saved: bool) -> Cause | None:
         narrow = next((save.narrow[resumed.digest] for save in self.saves if resumed.digest in save.narrow), None)
-        if resumed.digest.startswith("#") and _is_rounded(self._at_save(pair), resumed):
+        # Samples that are all alike say nothing of how the rest differs.
+        is_unlike = any(a != b for a, b in sample_pairs(self._at_save(pair), resumed))
+        if resumed.digest.startswith("#") and is_unlike and is_rounded(self._at_save(pair), resumed):
             if narrow and (original := self._in_a_running_module(resumed.digest)):
                 # Master weights that the resume makes anew from the model's.
                 return Cause(NEVER_SAVED, pair, self.save_place, detail=original.name)
@@ -278,7 +277,7 @@ class CauseFinder:
             entry for entry in (self.fresh.at_save or self.fresh.first).values() if entry.value.digest == resumed.digest
         )
         other = next((entry for entry in others if entry.value.kind == resumed.kind and resumed.shape), None)
-        if was_saved and self._is_in_a_loaded_file(pair):
+        if was_saved and self._has_read_every_file:
             return Cause(LOADED_WRONGLY, pair, changed_at or self.load_place, detail=other.name if other else "")
         if other and not was_saved and self.fresh.is_constant(pair.key):
             return Cause(MADE_DIFFERENTLY, pair, changed_at or Place(), detail=other.name)
@@ -301,8 +300,9 @@ class CauseFinder:
         key_lists = (save.contents.get(other.value.digest, []) for save in self.saves)
         return any(len(set(keys)) < len(keys) for keys in key_lists)
 
-    def _is_in_a_loaded_file(self, pair: ValuePair) -> bool:
-        """Saved values are not recorded by file, so this is sure only where every file was read."""
+    @property
+    def _has_read_every_file(self) -> bool:
+        """Saved values are not recorded by file, so only then is one sure to have been loaded."""
         read = {use.path for use in self.resumed.process.all(FileUse) if use.is_saved}
         suffixes = {path.rpartition(".")[2] for path in read}
         return all(file in read for save in self.saves for file in save.files if file.rpartition(".")[2] in suffixes)
@@ -351,20 +351,6 @@ def _are_alike(name: str, key: str) -> bool:
     return shorter in (longer if len(shorter) > 2 else [longer, *longer.split("_")])
 
 
-def _samples(a: Value, b: Value | None) -> list[tuple[float, float]]:
-    return list(zip(a.sample or (), (b and b.sample) or (), strict=False))
-
-
-def _is_rounded(exact: Value, rounded: Value) -> bool:
-    # Below this, float16 has few digits or none.
-    smallest = 2**-24
-    pairs = _samples(exact, rounded)
-    # Samples that are all alike, as the zeros in a generator's state are, say nothing of how the rest differs.
-    if all(a == b for a, b in pairs) or not is_floating(exact.dtype or ""):
-        return False
-    return all(math.isclose(a, b, rel_tol=_COARSEST_ROUNDING, abs_tol=smallest) for a, b in pairs)
-
-
 def underflows(pair: ValuePair) -> int:
     """How many of the sampled elements became zero."""
-    return sum(a != 0 and b == 0 for a, b in _samples(pair.fresh.value, pair.resumed_value))
+    return sum(a != 0 and b == 0 for a, b in sample_pairs(pair.fresh.value, pair.resumed_value))

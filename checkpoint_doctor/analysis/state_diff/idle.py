@@ -1,7 +1,8 @@
 """Finds what the resumed run has restored and then leaves out of training."""
 
 from ...recording.state_events import MODULE, OPTIMIZER
-from ..training_state import NamedValue, TrackedRun, differs, differs_in
+from ..training_state import NamedValue, TrackedRun, differs_in
+from ..values import differs
 from .state import NOT_STEPPED, STALE, Mismatch, ValuePair
 
 

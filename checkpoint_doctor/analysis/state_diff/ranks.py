@@ -102,8 +102,7 @@ class RankCheck:
 def pair_ranks(fresh: Recording, resumed: Recording) -> list[RankCheck]:
     fresh_ranks, resumed_ranks = tracked_ranks(fresh), tracked_ranks(resumed)
     saves = [save for process in fresh_ranks.values() for save in process.all(Save)]
-    draws = (item for process in fresh.processes for item in process.all(WorkerDraws))
-    drawn = list(dict.fromkeys(name for item in draws for name in item.generators))
+    drawn = list(dict.fromkeys(name for item in fresh.all(WorkerDraws) for name in item.generators))
     checks = []
     for rank, process in sorted(fresh_ranks.items()):
         if (stretch := process.last(Stretch)) and rank in resumed_ranks:

@@ -5,7 +5,8 @@ import re
 
 from ...recording.state_events import MODULE, VARIABLE, Value
 from ..step_diff import INPUTS, RATE, STATE, Difference, compare_steps, first_real
-from ..training_state import Key, TrackedRun, differs
+from ..training_state import Key, TrackedRun
+from ..values import differs
 from .state import Mismatch, ValuePair
 
 # The effect of a value that only ends training sooner or later.

@@ -65,6 +65,14 @@ class Explained:
     lost: Lost
     findings: list[Finding]
 
+    @classmethod
+    def of(cls, lost: Lost, code: str, message: str, fix: str) -> "Explained":
+        return cls(lost, []).also(code, message, fix)
+
+    def also(self, code: str, message: str, fix: str) -> "Explained":
+        self.findings.append(finding(code, message, fix, None, self.lost.location, self.lost.name))
+        return self
+
 
 def shown(pair: ValuePair) -> tuple[str, str]:
     """The fresh value and the resumed one, each in a way that shows how it differs from the other."""
@@ -130,7 +138,7 @@ def _explain_stale(stale: str, current: str, place: Place, how: str) -> Explaine
     message = f"`{stale}` is stale. {how}{f' That came about{_at(place)}.' if place.location else ''}"
     fix = f"Fill the module that is there with load_state_dict, or set `{stale}` again once `{current}` is replaced."
     lost = Lost(stale, "structure", place.location, f"the same as `{current}`", "another module", state.STALE)
-    return Explained(lost, [finding("state-lost", message, fix, None, place.location, stale)])
+    return Explained.of(lost, "state-lost", message, fix)
 
 
 def _steps_other_tensors(finder: CauseFinder) -> bool:
@@ -172,13 +180,8 @@ def explain_structure(mismatch: Mismatch, finder: CauseFinder) -> Explained:
         message += f" That came about{_at(place)}."
     is_idle = mismatch.change in (state.DETACHED, state.OTHER_OPTIMIZER, state.NOT_STEPPED)
     code = "state-detached" if is_idle else "model-changed"
-    return Explained(
-        Lost(mismatch.name, "structure", place.location, before, after, mismatch.change),
-        [
-            finding("state-lost", message, fix, None, place.location, mismatch.name),
-            finding(code, consequence, fix, None, place.location, mismatch.name),
-        ],
-    )
+    lost = Lost(mismatch.name, "structure", place.location, before, after, mismatch.change)
+    return Explained.of(lost, "state-lost", message, fix).also(code, consequence, fix)
 
 
 def _how_to_keep(mismatch: Mismatch) -> tuple[str, str]:
@@ -325,13 +328,9 @@ def _explain_new_tensor(cause: Cause) -> Explained:
         "old one."
     )
     fix = f"Copy the saved values into the tensor that is there: `{name}.data.copy_(saved)`."
-    return Explained(
-        Lost(name, "structure", location, "stepped", "in no optimizer", state.DETACHED),
-        [
-            finding("state-lost", message, fix, None, location, name),
-            finding("state-detached", f"`{name}` never trains in the resumed run.", fix, None, location, name),
-        ],
-    )
+    lost = Lost(name, "structure", location, "stepped", "in no optimizer", state.DETACHED)
+    consequence = f"`{name}` never trains in the resumed run."
+    return Explained.of(lost, "state-lost", message, fix).also("state-detached", consequence, fix)
 
 
 def explain(mismatch: Mismatch, finder: CauseFinder) -> Explained:
@@ -342,24 +341,24 @@ def explain(mismatch: Mismatch, finder: CauseFinder) -> Explained:
     if cause.name == causes.CHANGED_AFTER_SAVE and (source := finder.spoiled_source(mismatch)):
         passed_on = f" After a save, `{mismatch.name}` gets its values from there."
         mismatch, cause = source, finder.cause_of(source)
-    pair, location = cause.pair, cause.place.location
+    pair = cause.pair
     if cause.name == state.DETACHED:
         return _explain_new_tensor(cause)
     if cause.name == state.STALE:
         how = f"Its saved values went into another module, `{cause.detail}`."
         return _explain_stale(mismatch.name, cause.detail, cause.place, how)
     sentence, fix = cause_and_fix(mismatch, cause, finder)
-    message = f"{sentence}{passed_on} {contrast(mismatch, pair)}"
-    findings = [finding("state-lost", message, fix, None, location, mismatch.name)]
+    lost = Lost(mismatch.name, mismatch.kind, cause.place.location, *shown(pair), cause.name)
+    explained = Explained.of(lost, "state-lost", f"{sentence}{passed_on} {contrast(mismatch, pair)}", fix)
     if cause.name == causes.SAVED_NARROW and causes.underflows(pair):
         message = f"Values of `{pair.fresh.name}` were too small for {cause.detail}, and the file holds zeros for them."
         fix = "Save it in float32. Converting it back cannot repair a file that is already written."
-        findings.append(finding("state-underflow", message, fix, None, location, mismatch.name))
+        explained.also("state-underflow", message, fix)
     if mismatch.kind == "optimizer-settings" and cause.name in (causes.OVERWRITTEN, causes.CHANGED_AFTER_SAVE):
         settings = listing(dict.fromkeys(f"`{pair.fresh.last_word}`" for pair in mismatch.pairs))
         message = f"The first resumed update runs with another {settings} than the fresh run's."
-        findings.append(finding("settings-overwritten", message, fix, None, location, mismatch.name))
-    return Explained(Lost(mismatch.name, mismatch.kind, location, *shown(pair), cause.name), findings)
+        explained.also("settings-overwritten", message, fix)
+    return explained
 
 
 def explain_generator(mismatch: Mismatch, finder: CauseFinder) -> Explained:
@@ -396,7 +395,7 @@ def explain_generator(mismatch: Mismatch, finder: CauseFinder) -> Explained:
         )
         fix = (finder.framework and finder.framework.rng) or fix
     lost = Lost(mismatch.name, "rng", place.location, *shown(pair), cause)
-    return Explained(lost, [finding("runs-diverge", message, fix, None, place.location, mismatch.name)])
+    return Explained.of(lost, "runs-diverge", message, fix)
 
 
 def explain_shared(mismatch: Mismatch, finder: CauseFinder, twin: int) -> Explained:
@@ -408,4 +407,4 @@ def explain_shared(mismatch: Mismatch, finder: CauseFinder, twin: int) -> Explai
     )
     fix = "Save the generator's state on each rank, and give each its own back. save_checkpoint and safe_resume do so."
     lost = Lost(mismatch.name, "rng", place.location, *shown(pair), causes.SHARED_BY_RANKS)
-    return Explained(lost, [finding("state-lost", message, fix, None, place.location, mismatch.name)])
+    return Explained.of(lost, "state-lost", message, fix)

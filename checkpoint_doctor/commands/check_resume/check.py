@@ -22,13 +22,13 @@ from ...launch.recorded import Run
 from ...recording.places import short_path
 from ...recording.state_events import Stretch, Update
 from . import pairing
-from .compared_steps import failure_of
 from .exact_trial import RUN_EXACT, add_outcome, is_worth_trying_exact
+from .failures import failure_of
 from .ignored import Ignored
 from .losses import losses_of
 from .no_steps import does_nothing
 from .pairing import NoPairError
-from .resume_alone import check_resume_alone
+from .resume_alone import judge_alone
 from .runs import Overrides, Pair, Trials
 from .saved_files import PLACEHOLDER, has_placeholder
 from .value_trials import ValueTrials
@@ -123,11 +123,7 @@ class _Check:
         return result
 
     def alone(self) -> ResumeCheck:
-        trials = self.trials
-        steps = None if trials.most_steps else trials.steps
-        result = check_resume_alone(
-            trials.resume_command, trials.launcher, steps, lambda label, *_: trials.announce(f"{label} alone")
-        )
+        result = judge_alone(self.trials.resume_alone())
         if self.ignored.leave_out(result):
             lost = listing(dict.fromkeys(f"`{item.name}`" for item in result.lost))
             if lost:
@@ -177,7 +173,7 @@ class _Check:
             search.find_what_matters(
                 lambda: trials.left == _EXACT_RUNS + 1 and self._tries_exact(_lost_in(search.checks))
             )
-        result = judge(search.checks, failure, search.repeats, self.ignored, _misfits(pair))
+        result = judge(search.checks, resumed, search.repeats, self.ignored, _misfits(pair))
         result.notes += search.notes
         if failure_of(fresh):
             result.notes.append(f"The fresh command failed after its save: {failure_of(fresh)}")

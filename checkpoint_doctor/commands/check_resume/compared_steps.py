@@ -10,10 +10,7 @@ from ...recording import state_events as events
 from ...recording.events import Ending
 from ...recording.reader import Process
 from ...recording.state_events import Inventory, Raised, Stretch, Update
-
-
-def failure_of(run: Run) -> str | None:
-    return None if run.reached_steps else run.failure
+from .failures import failure_of
 
 
 def steps_to_resume(fresh: Run, steps: int, most_steps: int | None) -> int | None:
@@ -30,7 +27,8 @@ def steps_to_resume(fresh: Run, steps: int, most_steps: int | None) -> int | Non
 def is_worth_more_steps(fresh: Run, resumed: Run, steps: int) -> bool:
     """Only where the first steps agree bit for bit. Rounding grows, and would hide what more steps could show."""
     # What a script does after training may need files that the fresh run wrote after its save.
-    ended_early = resumed.ending.status is not None and _updates_in(resumed) < _updates_in(fresh)
+    is_shorter = len(resumed.recording.all(Update)) < len(fresh.recording.all(Update))
+    ended_early = resumed.ending.status is not None and is_shorter
     if failure_of(resumed) and not ended_early:
         return False
     checks = pair_ranks(first_steps_of(fresh, steps).recording, first_steps_of(resumed, steps).recording)
@@ -45,10 +43,6 @@ def first_steps_of(run: Run, steps: int, keeps_all: bool = False) -> Run:
         return run
     recording = dataclasses.replace(run.recording, processes=[_cut(item, steps) for item in run.recording.processes])
     return dataclasses.replace(run, recording=recording, ending=Ending(status=None, stopped_because=REACHED_STEPS))
-
-
-def _updates_in(run: Run) -> int:
-    return sum(len(process.all(Update)) for process in run.recording.processes)
 
 
 def _last_updates(process: Process) -> list[Update]:

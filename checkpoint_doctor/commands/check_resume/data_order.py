@@ -8,7 +8,6 @@ from ...analysis.state_diff.suspects import was_carried
 from ...analysis.state_diff.wording import Explained, cause_and_fix, shown
 from ...analysis.step_diff import Difference
 from ...analysis.training_state import State, differs_in, inventories
-from ...base.findings import finding
 from ...base.results import Lost
 from ...base.text import listing
 from ...recording import state_events as events
@@ -78,7 +77,7 @@ def _lost_position(check: RankCheck, item: Mismatch, is_confirmed: bool, differe
         fix = f"Save `{item.name}`, and set it again when resuming."
     if pair.fresh.holder.role == events.DATA and pair.fresh.last_word == "epoch":
         fix = "Go on from the epoch after the last finished one, and pass that number to set_epoch."
-    return Explained(lost, [finding("runs-diverge", message, fix, None, lost.location, item.name)])
+    return Explained.of(lost, "runs-diverge", message, fix)
 
 
 def _outermost(check: RankCheck, position: Mismatch) -> str:
@@ -117,7 +116,7 @@ def _worker_generators(check: RankCheck, difference: Difference) -> Explained:
     )
     fix = "In the data set, seed what each sample draws by the epoch and the sample's index. Or set num_workers=0."
     lost = Lost(name, "rng", None, "one draw", "another draw", _IN_WORKERS)
-    return Explained(lost, [finding("runs-diverge", message, fix, None, None, name)])
+    return Explained.of(lost, "runs-diverge", message, fix)
 
 
 def _other_inputs(check: RankCheck, difference: Difference, loader: str | None) -> Explained:
@@ -157,7 +156,7 @@ def _other_inputs(check: RankCheck, difference: Difference, loader: str | None) 
     is_explained = has_other_samples or _step_that_had(check, difference) is not None
     if not is_explained and (names := [f"`{item.name}`" for item in tensors]):
         message += f" The inputs may come from {listing(names)}, which the resume does not restore."
-    return Explained(lost, [finding("runs-diverge", message, fix, None, location, name)])
+    return Explained.of(lost, "runs-diverge", message, fix)
 
 
 def _data_entries(check: RankCheck) -> State:

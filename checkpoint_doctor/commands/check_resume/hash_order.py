@@ -4,8 +4,8 @@ from ...analysis.state_diff import causes
 from ...analysis.state_diff.ranks import RankCheck
 from ...analysis.state_diff.wording import Explained
 from ...analysis.step_diff import INPUTS, Difference, compare_steps, differ_only_in_last_digits, first_real
-from ...analysis.training_state import Key, NamedValue, TrackedRun, differs, differs_in
-from ...base.findings import finding
+from ...analysis.training_state import Key, NamedValue, TrackedRun, differs_in
+from ...analysis.values import differs
 from ...base.results import Lost
 from ...base.text import listing
 
@@ -49,7 +49,7 @@ def lost_to_order(check: RankCheck) -> list[Explained]:
     name = names[0] if names else "PYTHONHASHSEED"
     lost = Lost(name, kind, None, "one order", "another order", causes.HASH_ORDER)
     code = "runs-diverge" if kind == "data" else "state-lost"
-    return [Explained(lost, [finding(code, message, fix, None, None, name)])]
+    return [Explained.of(lost, code, message, fix)]
 
 
 def _reordered_tables(check: RankCheck) -> list[NamedValue]:

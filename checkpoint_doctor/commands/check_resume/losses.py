@@ -4,6 +4,7 @@ from ...analysis.state_diff import causes
 from ...analysis.state_diff.idle import idle_optimizers, stale_modules
 from ...analysis.state_diff.ranks import WHOLE_KINDS, RankCheck
 from ...analysis.state_diff.state import (
+    KINDS,
     OTHER_OPTIMIZER,
     REWRAPPED,
     SHAPE,
@@ -14,8 +15,8 @@ from ...analysis.state_diff.state import (
 )
 from ...analysis.state_diff.suspects import is_filled_slowly, passed_to_the_model, was_carried
 from ...analysis.state_diff.wording import Explained, explain, explain_generator, explain_shared
-from ...analysis.training_state import Key, differs, differs_in
-from ...base.findings import finding
+from ...analysis.training_state import Key, differs_in
+from ...analysis.values import differs
 from ...base.results import Lost
 from ...recording import state_events as events
 from .data_order import lost_data
@@ -152,4 +153,13 @@ def _lost_gradients(check: RankCheck) -> list[Explained]:
     )
     fix = "Save only right after an optimizer step, or save and restore each parameter's `.grad`."
     lost = Lost(f"{name}.grad", "optimizer-state", location, "accumulated", "missing", causes.NEVER_SAVED)
-    return [Explained(lost, [finding("state-lost", message, fix, None, location, lost.name)])]
+    return [Explained.of(lost, "state-lost", message, fix)]
+
+
+def lost_over_ranks(by_rank: dict[int, list[Lost]]) -> list[Lost]:
+    """Each loss once, with the ranks that have it. First causes come first."""
+    merged: dict[tuple[str, str, str], Lost] = {}
+    for rank, losses in by_rank.items():
+        for item in losses:
+            merged.setdefault((item.name, item.kind, item.cause), item).ranks.append(rank)
+    return sorted(merged.values(), key=lambda item: KINDS.index(item.kind))

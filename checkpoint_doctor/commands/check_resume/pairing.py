@@ -4,7 +4,7 @@ import dataclasses
 import os
 import re
 
-from ...analysis.run.verdict import NO_STEP_ADVICE
+from ...analysis.advice import NO_STEP_ADVICE
 from ...analysis.state_diff.ranks import RankCheck
 from ...base.errors import RunError
 from ...base.text import counted, listing
@@ -15,9 +15,9 @@ from ...recording.events import Load, StateLoad, Step
 from ...recording.guard_plan import is_within
 from ...recording.state_events import Save, Update
 from . import saved_files
-from .compared_steps import failure_of
+from .failures import failure_of
 from .losses import losses_of
-from .runs import Conditions, Fresh, Pair, Trials, events_of
+from .runs import Conditions, Fresh, Pair, Trials
 
 # The seconds of training after which the save is overdue.
 _PATIENCE = 10
@@ -80,7 +80,7 @@ def _next_try(trials: Trials, guard: Guard, fresh: Fresh) -> tuple[Conditions, s
     run, conditions = fresh.run, fresh.conditions
     if run.recording.last(Update) or run.recording.last(GaveUp) or run.ending.status is None:
         return None
-    has_resumed = not run.failure or any(load.target == "optimizer" for load in events_of(run, StateLoad))
+    has_resumed = not run.failure or any(load.target == "optimizer" for load in run.recording.all(StateLoad))
     is_finished = has_resumed and not run.recording.last(Step) and not conditions.starts_from
     if is_finished and (own := _own_checkpoint(trials, fresh)):
         hide(own, guard.level, fresh.files_at_save)
@@ -108,7 +108,7 @@ def _own_checkpoint(trials: Trials, fresh: Fresh) -> list[str]:
 
 def _no_save(fresh: Fresh) -> RunError | NoPairError:
     run = fresh.run
-    steps = max((step.step for step in events_of(run, Step)), default=0)
+    steps = max((step.step for step in run.recording.all(Step)), default=0)
     sooner = "For the full check, lower its save interval, or give --wait-for-save."
     if gave_up := run.recording.last(GaveUp):
         waited = f"{counted(gave_up.steps, 'step')} and {gave_up.seconds:,.0f} s of training"
@@ -152,7 +152,7 @@ def wanted_by_resume(trials: Trials, pair: Pair) -> list[str]:
 
 def _may_be_our_doing(pair: Pair) -> str | None:
     """Why what was found might not be there with the loaders at their real length."""
-    ours, theirs = events_of(pair.fresh.run, ShortLoader), events_of(pair.resumed, ShortLoader)
+    ours, theirs = pair.fresh.run.recording.all(ShortLoader), pair.resumed.recording.all(ShortLoader)
     if not ours:
         return None
     if not pair.has_loaded:
@@ -188,7 +188,7 @@ def changes_made(fresh: Fresh) -> list[str]:
     notes = []
     shortened = dict.fromkeys(
         f"the loader at {item.location} had {item.new_batches:,} batches in place of {item.batches:,}"
-        for item in events_of(fresh.run, ShortLoader)
+        for item in fresh.run.recording.all(ShortLoader)
     )
     lowered = dict.fromkeys(f"`{item.name}` was {item.lowered_to:g} in place of {item.value}" for item in fresh.lowered)
     if changes := [*shortened, *lowered]:

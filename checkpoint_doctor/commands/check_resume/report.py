@@ -4,7 +4,6 @@ from ...base.results import ResumeCheck, StepLoss
 from ...base.text import counted, listing
 from ...render.document import Block, Document, Facts, Heading, LossChart, Table
 from ..report_parts import findings, notes
-from .resume_alone import parts_blocks
 
 _ROWS = 5
 
@@ -14,7 +13,12 @@ def check_resume_document(result: ResumeCheck) -> Document:
     if result.lost:
         rows = [[item.name, item.kind, item.cause.replace("-", " "), item.location or "-"] for item in result.lost]
         blocks += [Heading("What differs"), Table(["name", "kind", "cause", "line"], rows, "llll")]
-    blocks += parts_blocks(result)
+    if result.parts:
+        rows = [
+            [part.name or "(all)", part.file or "-", part.fate.replace("-", " "), part.holder or "-"]
+            for part in result.parts
+        ]
+        blocks += [Heading("The checkpoint's parts"), Table(["part", "file", "fate", "live object"], rows, "llll")]
     facts = [("saved", listing(result.saved_files))] if result.saved_files else []
     if result.compared:
         facts.append(("state", f"{listing(result.compared, 12)}, and the script's other variables"))

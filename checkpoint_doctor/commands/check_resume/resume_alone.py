@@ -5,56 +5,39 @@ import dataclasses
 import re
 from collections.abc import Iterator
 
+from ...analysis.advice import NO_STEP_ADVICE, RUN_FIX
 from ...analysis.arrivals import outcomes
 from ...analysis.arrivals.outcomes import file_name
 from ...analysis.arrivals.rank import Arrivals
-from ...analysis.arrivals.saved import COUNTER, COUNTER_NAME, OTHER, Part, number_of
+from ...analysis.arrivals.saved import COUNTER, COUNTER_NAME, OTHER, Part
 from ...analysis.checkpoint.inspection import inspect_checkpoint
 from ...analysis.load_misfits import is_explained, misfit_findings
 from ...analysis.processes import over_ranks
-from ...analysis.run.verdict import NO_STEP_ADVICE
-from ...analysis.state_diff.state import KINDS
+from ...analysis.values import number_of
 from ...base.errors import CheckpointError, RunError
 from ...base.findings import Finding, by_importance, finding
-from ...base.results import Lost, Progress, ResumeCheck, SavedPart
+from ...base.results import ResumeCheck, SavedPart
 from ...base.text import first_sentences, listing
-from ...launch.commands import Launcher
 from ...launch.recorded import Run
-from ...recording.events import Fault, Load, StateLoad
-from ...recording.node_events import LOST_ITS_PEER
+from ...recording.events import Load, StateLoad
 from ...recording.places import short_path
-from ...recording.plan import ProbePlan
 from ...recording.reader import Process
 from ...recording.resume_events import LiveState, LoadFailed, Misfit
 from ...recording.state_events import OPTIMIZER, Raised
-from ...render.document import Block, Heading, Table
+from .failures import SEE_THE_ERROR, failure_finding, failure_of
+from .losses import lost_over_ranks
 
-_STEPS = 3
 _FLAG = re.compile(r"\d+\.(\w+=(?:True|False))")
 
 
-def check_resume_alone(
-    command: list[str], launcher: Launcher, steps: int | None, progress: Progress | None
-) -> ResumeCheck:
-    """It starts the command once. Raises RunError if that shows nothing of a resume."""
-    if progress:
-        progress("the resume command", 0, 1)
-    # What follows a step, such as an EMA's update, shows only in the next.
-    return judge_alone(launcher.run(command, ProbePlan(steps_after_load=max(2, steps or _STEPS))))
-
-
 def judge_alone(run: Run) -> ResumeCheck:
-    if fault := run.recording.last(Fault):
-        raise RunError(f"The probe failed inside your command, so nothing can be said of the resume: {fault.message}")
-    failure = None if run.reached_steps else run.failure
+    """Raises RunError if the run shows nothing of a resume."""
+    failure = failure_of(run)
     if failure and any(map(_finds_no_file, run.recording.processes)):
         raise RunError(f"The resume command failed: {failure}")
-    processes = [item for item in run.recording.processes if item.all(LiveState)]
-    processes = sorted(
-        processes
-        or [item for item in run.recording.processes if item.last(Load) is not None or item.last(Misfit) is not None],
-        key=lambda item: item.rank,
-    )
+    every = sorted(run.recording.processes, key=lambda item: item.rank)
+    processes = [item for item in every if item.all(LiveState)]
+    processes = processes or [item for item in every if Load in item.events or Misfit in item.events]
     ranks = [Arrivals(process, processes) for process in processes]
     result = ResumeCheck(findings=over_ranks([(process.rank, misfit_findings(process)) for process in processes]))
     files = [file for rank in ranks for file in rank.evidence.checkpoint]
@@ -79,26 +62,10 @@ def _finds_no_file(process: Process) -> bool:
 
 
 def _full_check(run: Run) -> str:
+    where = ", on one node" if run.recording.node else ""
     return (
         "Only the full check can tell whether the save holds all that training needs and the right values, and whether "
-        "the batches and the random numbers go on as they would have. "
-        + (
-            "It needs a --fresh command that saves, on one node."
-            if run.recording.node
-            else "It needs a --fresh command that saves."
-        )
-    )
-
-
-def parts_blocks(result: ResumeCheck) -> list[Block]:
-    rows = [
-        [part.name or "(all)", part.file or "-", part.fate.replace("-", " "), part.holder or "-"]
-        for part in result.parts
-    ]
-    return (
-        [Heading("The checkpoint's parts"), Table(["part", "file", "fate", "live object"], rows, "llll")]
-        if rows
-        else []
+        f"the batches and the random numbers go on as they would have. It needs a --fresh command that saves{where}."
     )
 
 
@@ -106,12 +73,7 @@ def parts_blocks(result: ResumeCheck) -> list[Block]:
 
 
 def _gather(result: ResumeCheck, ranks: list[Arrivals]) -> None:
-    lost: dict[tuple[str, str, str], Lost] = {}
-    for rank in ranks:
-        for item in rank.lost:
-            new = Lost(item.name, item.kind, item.location, item.saved, item.resumed, item.cause)
-            lost.setdefault((item.name, item.kind, item.cause), new).ranks.append(rank.rank)
-    result.lost = sorted(lost.values(), key=lambda item: KINDS.index(item.kind))
+    result.lost = lost_over_ranks({rank.rank: [item.as_lost() for item in rank.lost] for rank in ranks})
     result.findings += over_ranks([(rank.rank, list(_findings(rank, result.findings))) for rank in ranks], by_fix=True)
     first = ranks[0]
     parts: dict[tuple[str | None, str], SavedPart] = {}
@@ -181,22 +143,15 @@ def _note_failure(result: ResumeCheck, run: Run, failure: str, rank: Arrivals | 
     if run.ending.status is None or (rank and rank.evidence.steps):
         result.notes.append(f"The resume command did not finish its first steps: {failure}")
         return
-    # The other ranks raise too, once they have lost this one.
-    errors = (event for process in run.recording.processes for event in process.all(Raised))
-    raised = next((event for event in errors if not LOST_ITS_PEER.search(event.message)), None)
-    is_local = raised and not run.recording.node
-    message = (
-        f"The resumed run raised {raised.message}" if raised and is_local else f"The resumed run failed: {failure}"
-    )
-    fix = "Run the resume command by itself to see the whole error."
+    fix = SEE_THE_ERROR
     flags = dict.fromkeys(match[1] for match in map(_FLAG.fullmatch, rank.evidence.loaded_at if rank else ()) if match)
     if result.lost:
         fix = f"Put `{result.lost[0].name}` right first. {fix}"
     elif flags:
         fix = f"The load gave the optimizer the saved {listing(flags)}, in place of the script's own. {fix}"
     elif run.ending.signal == "SIGKILL":
-        fix = "Start the command with ckpt-doctor run, which keeps a loaded tensor on disk until it is used."
-    result.findings.append(finding("state-lost", message, fix, None, raised.location if raised else None))
+        fix = RUN_FIX
+    result.findings.append(failure_finding(run, fix))
 
 
 def _verdict(result: ResumeCheck, rank: Arrivals) -> str:
@@ -251,7 +206,7 @@ def _without_a_checkpoint(run: Run, rank: Arrivals) -> ResumeCheck:
 
 
 def _without_a_step(result: ResumeCheck, run: Run, failure: str | None) -> ResumeCheck:
-    loads = [load for process in run.recording.processes for load in process.all(Load) if load.is_checkpoint]
+    loads = [load for load in run.recording.all(Load) if load.is_checkpoint]
     failed = run.recording.last(LoadFailed)
     is_unread = failed and not any(load.path == failed.path for load in loads)
     result.saved_files = list(dict.fromkeys(short_path(load.path) for load in loads if load.path))

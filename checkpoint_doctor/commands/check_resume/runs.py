@@ -9,22 +9,22 @@ from dataclasses import dataclass, field
 
 from ...analysis.state_diff.ranks import RankCheck, pair_ranks
 from ...analysis.training_state import tracked_ranks
-from ...base.errors import RunError
 from ...base.results import Progress
 from ...fixes.table import FIXES
 from ...launch.commands import Launcher
 from ...launch.hidden_files import hide
 from ...launch.recorded import Run
 from ...recording.check_events import SaveInterval, ShortLoader
-from ...recording.events import Fault, Load
+from ...recording.events import Load
 from ...recording.plan import FILES_AT_SAVE, ProbePlan, ResumePlan
-from ...recording.reader import AnEvent
 from ...recording.state_events import FileUse, Save, Update
 from . import saved_files
 from .compared_steps import first_steps_of, is_worth_more_steps, steps_to_resume
+from .failures import raise_if_the_probe_failed
 
 # By rank, the values to put into a resumed run, as ResumePlan.transplants has them.
 Overrides = dict[str, list[list[str]]]
+_STEPS_ALONE = 3
 
 
 @dataclass(frozen=True)
@@ -55,15 +55,15 @@ class Fresh:
 
     @property
     def saved_files(self) -> list[str]:
-        return sorted({file for save in events_of(self.run, Save) for file in save.files})
+        return sorted({file for save in self.run.recording.all(Save) for file in save.files})
 
     @property
     def loaded_files(self) -> list[str]:
-        return [load.path for load in events_of(self.run, Load) if load.path]
+        return [load.path for load in self.run.recording.all(Load) if load.path]
 
     @property
     def lowered(self) -> list[SaveInterval]:
-        return [item for item in events_of(self.run, SaveInterval) if item.lowered_to is not None]
+        return [item for item in self.run.recording.all(SaveInterval) if item.lowered_to is not None]
 
     @property
     def is_shortened(self) -> bool:
@@ -88,11 +88,11 @@ class Pair:
 
     @property
     def has_loaded(self) -> bool:
-        return any(use.is_saved for use in events_of(self.resumed, FileUse))
+        return any(use.is_saved for use in self.resumed.recording.all(FileUse))
 
     @property
     def looked_for(self) -> list[str]:
-        return list(dict.fromkeys(use.path for use in events_of(self.resumed, FileUse) if not use.is_saved))
+        return list(dict.fromkeys(use.path for use in self.resumed.recording.all(FileUse) if not use.is_saved))
 
 
 @dataclass
@@ -137,7 +137,7 @@ class Trials:
         run = self._run(f"the fresh command, {why}", launcher, self.fresh_command, plan, conditions.fix)
         return Fresh(run, conditions, folder)
 
-    def resume(self, fresh: Fresh, label: str = "the resume command") -> Pair:
+    def resume(self, fresh: Fresh) -> Pair:
         command, notes = saved_files.pointed_at_save(self.resume_command, self.fresh_command, fresh.run)
         self._hide_later_checkpoints(fresh, command)
         ranks = tracked_ranks(fresh.run.recording)
@@ -152,7 +152,8 @@ class Trials:
             gradients={str(rank): [item.gradients for item in ranks[rank].all(Update)] for rank in ranks},
         )
         began = time.monotonic()
-        resumed = self._run(label, self._resuming(fresh, same_seed=False), command, plan, fresh.conditions.fix)
+        launcher = self._resuming(fresh, same_seed=False)
+        resumed = self._run("the resume command", launcher, command, plan, fresh.conditions.fix)
         seconds, steps = time.monotonic() - began, self.steps
         if plan.most_steps and is_worth_more_steps(fresh.run, resumed, steps):
             steps = plan.most_steps
@@ -172,7 +173,16 @@ class Trials:
         label = "the resume command again, to see which differences matter"
         return self._run(label, launcher, pair.command, plan, pair.fresh.conditions.fix)
 
-    def announce(self, label: str) -> None:
+    def resume_alone(self) -> Run:
+        """From the user's own checkpoint."""
+        self._announce("the resume command alone")
+        # What follows a step, such as an EMA's update, shows only in the next.
+        steps = _STEPS_ALONE if self.most_steps else max(2, self.steps)
+        run = self.launcher.run(self.resume_command, ProbePlan(steps_after_load=steps))
+        raise_if_the_probe_failed(run)
+        return run
+
+    def _announce(self, label: str) -> None:
         if self.progress:
             self.progress(label, self.done, max(self.done + 1, 2 if self.fresh_command else 1))
 
@@ -190,15 +200,8 @@ class Trials:
         return dataclasses.replace(self.launcher, starts_from=fresh.files_at_save, variables=seed)
 
     def _run(self, label: str, launcher: Launcher, command: list[str], plan: ResumePlan, fix: str | None) -> Run:
-        self.announce(f"{label}, {FIXES[fix].summary}" if fix else label)
+        self._announce(f"{label}, {FIXES[fix].summary}" if fix else label)
         self.done += 1
         run = launcher.run(command, ProbePlan(check_resume=plan, fix=fix))
-        if fault := run.recording.last(Fault):
-            raise RunError(
-                f"The probe failed inside your command, so nothing can be said of the resume: {fault.message}"
-            )
+        raise_if_the_probe_failed(run)
         return run
-
-
-def events_of(run: Run, kind: type[AnEvent]) -> list[AnEvent]:
-    return [event for process in run.recording.processes for event in process.all(kind)]

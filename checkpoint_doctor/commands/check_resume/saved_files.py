@@ -42,7 +42,7 @@ def _is_for_a_shell(command: list[str]) -> bool:
 
 
 def _files_of(fresh: Run) -> list[str]:
-    return [file for process in fresh.recording.processes for save in process.all(Save) for file in save.files]
+    return [file for save in fresh.recording.all(Save) for file in save.files]
 
 
 def checkpoint_of(fresh: Run) -> str | None:
@@ -70,7 +70,7 @@ def pointed_at_save(resume: list[str], fresh_command: list[str], fresh: Run) -> 
 
 def _with_the_saved_step(resume: list[str], fresh: Run) -> tuple[list[str], list[str]]:
     """A command may name its checkpoint by a bare step, which a lowered interval no longer reaches."""
-    is_lowered = any(item.lowered_to for process in fresh.recording.processes for item in process.all(SaveInterval))
+    is_lowered = any(item.lowered_to for item in fresh.recording.all(SaveInterval))
     names = (numbers_in(os.path.basename(path)) for path in [checkpoint_of(fresh) or "", *_files_of(fresh)])
     steps = next(filter(None, names), [])
     text = "\0".join(resume)

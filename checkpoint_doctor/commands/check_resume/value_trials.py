@@ -16,8 +16,8 @@ from ...analysis.step_diff import RATE, STATE, compare_steps, first_real
 from ...analysis.training_state import TrackedRun, tracked_ranks
 from ...launch.recorded import Run
 from ...recording.state_events import FAR_VALUE, FRESH_VALUE
-from .compared_steps import failure_of
 from .doubts import Doubt, buffers_of, doubts_of, likelihood
+from .failures import failure_of
 from .hash_order import effect_of_order, is_beyond_chance, shows_another_order
 from .ignored import Ignored
 from .runs import Overrides

@@ -1,11 +1,10 @@
 """Judges one resume, over all its ranks."""
 
 import dataclasses
-import re
 
+from ...analysis.processes import on_ranks
 from ...analysis.state_diff.causes import SHARED_BY_RANKS
 from ...analysis.state_diff.ranks import WHOLE_KINDS, RankCheck, Unresolved, compared_names
-from ...analysis.state_diff.state import KINDS
 from ...analysis.state_diff.suspects import comes_with_the_batch
 from ...analysis.state_diff.wording import Explained
 from ...analysis.step_diff import compare_steps, first_real
@@ -13,19 +12,18 @@ from ...analysis.training_state import TrackedRun
 from ...base.findings import Finding, by_importance, finding
 from ...base.results import Lost, ResumeCheck, StepLoss
 from ...base.text import counted, first_sentences, listing
-from ...recording.state_events import Raised
+from ...launch.recorded import Run
 from .doubts import ended_early, explain_unresolved
+from .failures import SEE_THE_ERROR, failure_finding, failure_of, first_error
 from .ignored import Ignored
-from .losses import losses_of
-
-_COLOURS = re.compile(r"\x1b\[[\d;]*m")
+from .losses import losses_of, lost_over_ranks
 
 
 def judge(
-    checks: list[RankCheck], failure: str | None, repeats: bool, ignored: Ignored, misfits: list[Finding]
+    checks: list[RankCheck], resumed: Run, repeats: bool, ignored: Ignored, misfits: list[Finding]
 ) -> ResumeCheck:
-    """`failure` is why the resume command failed, if it did. `repeats` is false if a second resumed run differed."""
-    first = checks[0]
+    """`repeats` is false if a second resumed run differed."""
+    first, failure = checks[0], failure_of(resumed)
     saved_at = first.fresh.steps_done
     result = ResumeCheck(saved_at_step=saved_at, findings=list(misfits))
     result.steps_compared = min(_steps_compared(check) for check in checks)
@@ -41,7 +39,7 @@ def judge(
     if failure:
         # A load that raised has said why.
         is_explained = misfits and not all(check.resumed.first for check in checks)
-        result.findings += [] if is_explained else [_failure(checks, failure, result)]
+        result.findings += [] if is_explained else [_failure(checks, resumed, result)]
     elif real and not result.lost and not has_accepted:
         result.findings.append(_unexplained(checks, saved_at, repeats))
     for check in checks:
@@ -120,22 +118,14 @@ def _steps_compared(check: RankCheck) -> int:
 
 
 def _gather(result: ResumeCheck, by_rank: dict[int, list[Explained]]) -> None:
-    """Each loss once, with the ranks that have it."""
-    merged: dict[tuple[str, str, str], Explained] = {}
-    for rank, losses in by_rank.items():
-        for item in losses:
-            merged.setdefault((item.lost.name, item.lost.kind, item.lost.cause), item).lost.ranks.append(rank)
-    for item in sorted(merged.values(), key=lambda item: KINDS.index(item.lost.kind)):
-        result.lost.append(item.lost)
-        ranks = item.lost.ranks
-        only = f"On rank{'s' * (len(ranks) > 1)} {listing(ranks)} only: " if len(ranks) < len(by_rank) else ""
-        result.findings += [dataclasses.replace(found, message=only + found.message) for found in item.findings]
+    result.lost = lost_over_ranks({rank: [item.lost for item in losses] for rank, losses in by_rank.items()})
+    findings = {id(item.lost): item.findings for losses in by_rank.values() for item in losses}
+    for lost in result.lost:
+        result.findings += [on_ranks(item, lost.ranks, by_rank) for item in findings[id(lost)]]
 
 
-def _failure(checks: list[RankCheck], failure: str, result: ResumeCheck) -> Finding:
-    raised = next((event for check in checks for event in check.resumed.process.all(Raised)), None)
-    message = f"The resumed run raised {raised.message}" if raised else f"The resumed run failed: {failure}"
-    message = _COLOURS.sub("", message)
+def _failure(checks: list[RankCheck], resumed: Run, result: ResumeCheck) -> Finding:
+    raised = first_error(resumed)
     if state := [item.name for item in result.lost if _is_state(item)]:
         fix = f"Put `{state[0]}` right first. It differed from the fresh run's when this happened."
     elif raised and raised.message.startswith("UnpicklingError:"):
@@ -146,8 +136,8 @@ def _failure(checks: list[RankCheck], failure: str, result: ResumeCheck) -> Find
     elif raised and raised.location and not checks[0].resumed.first:
         fix = f"It failed at {raised.location}, before its first step. Make what is loaded there fit what was saved."
     else:
-        fix = "No state that was compared explains this. Run the resume command by itself to see the whole error."
-    return finding("state-lost", message, fix, None, raised.location if raised else None)
+        fix = f"No state that was compared explains this. {SEE_THE_ERROR}"
+    return failure_finding(resumed, fix)
 
 
 def _unexplained(checks: list[RankCheck], saved_at: int, repeats: bool) -> Finding:

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 
 from ...analysis import allocator
+from ...analysis.advice import COUNTERS_FIX
 from ...analysis.config_diff import RunPair
 from ...analysis.load_findings import let_go_of
 from ...analysis.memory_diff.shares import Peaks, Share, shares_between, shares_until_failure
@@ -35,7 +36,7 @@ _HELD = {
     ),
     "step-on-device": (
         "the optimizer's step counters were moved to the GPU, so each step waits for it to read them",
-        'Load with map_location="cpu" and let load_state_dict place the state, or use safe_resume().',
+        COUNTERS_FIX,
         OPTIMIZER_STATE,
     ),
 }

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ...analysis import allocator
+from ...analysis.advice import NO_STEP_ADVICE
 from ...analysis.comparability import (
     loads_of_its_own,
     other_sign_of_resuming,
@@ -31,7 +32,6 @@ from ...analysis.processes import (
     took_host_memory,
 )
 from ...analysis.run.killed import killed_while_loading
-from ...analysis.run.verdict import NO_STEP_ADVICE
 from ...analysis.saved_settings import settings_from_the_checkpoint
 from ...analysis.tolerance import tolerance
 from ...base.errors import RunError, UsageError
