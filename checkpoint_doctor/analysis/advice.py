@@ -7,6 +7,8 @@ DETACHED_FIX = (
     "Something replaced the model's parameters after the optimizer was built, such as assign=True or a model from the "
     "file. Copy into the existing ones with load_state_dict, or build the optimizer last."
 )
+# It ends the advice that `watch --try-fixes` can try, until that has.
+TRY_IT = " --try-fixes measures it."
 TIES_FIX = "Tie them again after the load and before the optimizer is built, or load without assign=True."
 MOVE_FIRST_FIX = "load_state_dict puts state where its parameter is at that moment. Move the model before the load."
 PLAN_FOR_IT = "Plan for this memory: an uninterrupted run needs it too, and no way of loading saves it."

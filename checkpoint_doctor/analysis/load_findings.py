@@ -216,9 +216,12 @@ def _release_suggestion(kept: Retention) -> str:
         return f"{RUN_FIX} Do not release it yourself, since {kept.load.via} may still read it."
     edit = "; ".join(f"`{line}`" for line in kept.release_code.splitlines()) or "`gc.collect()`"
     seen = f", which is {kept.last_use} or a later one" if kept.last_use else ""
+    other = "resume with safe_resume(), which never makes the dict"
+    if kept.load.path and kept.load.kind in ("torch.load", "safetensors"):
+        other = "start the command with ckpt-doctor run, which needs no edit"
     return (
         f"If training does not need it, try {edit} after the last line that reads it{seen}. Of a part that it "
-        "needs, keep a clone. Or resume with safe_resume(), which never makes the dict."
+        f"needs, keep a clone. Or {other}."
     )
 
 

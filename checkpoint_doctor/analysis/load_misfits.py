@@ -5,14 +5,14 @@ import shlex
 from collections.abc import Iterator
 
 from ..base.findings import Finding, finding
-from ..base.text import counted, listing
+from ..base.text import counted, quoted
 from ..checkpoints.keys import unwrapped
 from ..recording.events import StateLoad, Step
 from ..recording.places import short_path
 from ..recording.reader import Process
 from ..recording.resume_events import LASTING, SEEN, Misfit
 from .arrivals.outcomes import IGNORED, Outcome
-from .arrivals.saved import shared_ending, shared_start
+from .names import shared_ending, shared_start
 
 _WRAPPERS = {"module.": "DataParallel or DistributedDataParallel", "_orig_mod.": "torch.compile"}
 _MOST_RULES = 3
@@ -98,7 +98,7 @@ def _keys(keys: list[str]) -> str:
     prefix = ".".join(shared_start(key.split(".")[:-1] for key in keys))
     if len(keys) > 3 and prefix:
         return f"{counted(len(keys), 'key')} under `{prefix}.`"
-    return listing((f"`{key}`" for key in keys), 3)
+    return quoted(keys, 3)
 
 
 def _rule_in_words(old: str, new: str, renamed: dict[str, str]) -> str:
@@ -196,12 +196,12 @@ def _of_optimizer(event: Misfit) -> Iterator[Finding]:
     at = f"The saved optimizer does not fit the live {event.class_name} at {event.location}"
     fix = "Build the optimizer as it was at the save, from the same parameters in the same groups and the same order."
     if event.saved_groups is None:
-        keys = listing(f"`{key}`" for key in event.unexpected)
+        keys = quoted(event.unexpected)
         message = f"What {event.class_name} is given at {event.location} is no optimizer's state: "
         message += f"it has no `param_groups`, but {keys}. {_outcome(event)}"
         fix = "Give it the entry that optimizer.state_dict() made, and check what the save puts under that key."
     elif event.missing_settings:
-        keys = listing(f"`{key}`" for key in event.missing_settings)
+        keys = quoted(event.missing_settings)
         message = f"{at}: its groups lack {keys}. They replace the live ones, and the first step did not finish."
         fix = "Another class or release of optimizer saved it. Resume with that one, or set those after the load."
     elif len(saved) != len(live):

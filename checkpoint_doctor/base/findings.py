@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from .text import quoted
+
 Severity = Literal["info", "warning", "error"]
 SEVERITY_ORDER: dict[str, int] = {"info": 0, "warning": 1, "error": 2}
 
@@ -96,3 +98,10 @@ def finding(
 
 def by_importance(findings: list[Finding]) -> list[Finding]:
     return sorted(findings, key=lambda item: (-SEVERITY_ORDER[item.severity], -(item.bytes or 0)))
+
+
+def other_losses(first: Finding, findings: list[Finding]) -> list[str]:
+    """For a verdict that quotes only the first finding. Mending that would leave these lost."""
+    names = [item.holder for item in findings if item.code == first.code == "state-lost" and item.severity != "info"]
+    others = [name for name in names if name not in (None, first.holder)]
+    return [f"Also affected: {quoted(others)}."] if others else []

@@ -431,3 +431,5 @@ class ResumeCheck(TrialsResult):
     compared: list[str] = field(default_factory=list)
     losses: list[StepLoss] = field(default_factory=list)
     parts: list[SavedPart] = field(default_factory=list)
+    # Both commands under `run --exact`, a line each, where a trial under that was exact.
+    fix: str | None = None

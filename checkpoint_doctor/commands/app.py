@@ -61,15 +61,23 @@ _command = functools.partial(app.command, cls=PlainHelpCommand)
 _TAKES_A_COMMAND = {"allow_interspersed_args": False}
 
 
-_command(short_help="Say what a checkpoint holds and what resuming will cost.")(inspect)
-_command(short_help="Measure each way of resuming against a fresh start.")(compare_resume)
-_command(short_help="Check that a resume continues the run, or name what it lost.")(check_resume)
+# So that a command without its quotes gets an error that says so.
+_TAKES_QUOTED = {"allow_extra_args": True}
+_command(short_help="Check that a resume continues the run, or name what it lost.", context_settings=_TAKES_QUOTED)(
+    check_resume
+)
+_command(short_help="Say why a resume needs more memory, and try fixes.", context_settings=_TAKES_QUOTED)(
+    compare_resume
+)
 _command(short_help="Say where a training command's memory goes.", context_settings=_TAKES_A_COMMAND)(watch)
-_command(short_help="Run a training command with its resume cured.", context_settings=_TAKES_A_COMMAND)(run)
-_command(short_help="Read a recording again.")(report)
-_command(short_help="Say how two checkpoints, or two recorded runs, differ.")(diff)
+_command(short_help="Report on a recording or a memory snapshot.")(report)
+_command(short_help="Train with a lean resume, and saves that a kill cannot cut.", context_settings=_TAKES_A_COMMAND)(
+    run
+)
+_command(short_help="Say what a checkpoint holds, and what is wrong with it.")(inspect)
 _command(short_help="Write a copy of a checkpoint with its faults mended.")(repair)
-_command(short_help="Merge, trim or cast a checkpoint into one .pt or .safetensors.")(convert)
+_command(short_help="Merge, trim or cast a checkpoint into one file.")(convert)
+_command(short_help="Say how two checkpoints, or two recorded runs, differ.")(diff)
 
 
 def _print_version(asked: bool) -> None:
@@ -84,14 +92,13 @@ def _root(
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
     ] = False,
 ) -> None:
-    """Find and remove the extra GPU memory that resuming a PyTorch checkpoint costs.
+    """Find out why a PyTorch resume goes wrong, cure it, and mend the checkpoint.
 
     \b
     Examples:
-      ckpt-doctor compare-resume --fresh "python train.py" \\
-                                 --resume "python train.py --resume last.pt"
-      ckpt-doctor compare-resume
+      ckpt-doctor check-resume --resume "python train.py --resume last.pt"
+      ckpt-doctor compare-resume --resume "python train.py --resume last.pt"
+      ckpt-doctor run --exact -- python train.py --resume last.pt
       ckpt-doctor inspect last.pt
-      ckpt-doctor watch --steps 20 -- python train.py --resume last.pt
-      ckpt-doctor run -- python train.py --resume last.pt
+      ckpt-doctor repair last.pt mended.pt
     """

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable
 
-from ..base.results import CheckpointDiff, Mended
+from ..analysis.names import shared_start
+from ..base.results import CheckpointDiff, CheckpointDifference, Mended
 from ..base.text import listing
 from ..render.document import Block, Document, Facts, Findings, Heading, Paragraph, Table
 from . import report_parts
@@ -42,9 +43,9 @@ def checkpoint_diff_document(result: CheckpointDiff) -> Document:
         blocks.append(Findings(damage))
     in_both = [item for item in result.differences if item.a is not None and item.b is not None]
     groups = {
-        "Only in A": [item for item in result.differences if item.kind == "only-a"],
-        "Only in B": [item for item in result.differences if item.kind == "only-b"],
         "Shapes, dtypes and settings": [item for item in in_both if item.a != item.b],
+        "Only in A": _by_section([item for item in result.differences if item.kind == "only-a"]),
+        "Only in B": _by_section([item for item in result.differences if item.kind == "only-b"]),
         "Values, by the largest gap": sorted(
             (item for item in in_both if item.a == item.b), key=lambda item: -(item.largest or 0)
         ),
@@ -65,3 +66,16 @@ def checkpoint_diff_document(result: CheckpointDiff) -> Document:
         if rest := items[_SHOWN_PER_KIND:]:
             blocks.append(Paragraph(f"And {len(rest):,} {_MORE}."))
     return Document("ckpt-doctor diff", result.verdict, [*blocks, *report_parts.notes(result)])
+
+
+def _by_section(items: list[CheckpointDifference]) -> list[CheckpointDifference]:
+    """Where one file has too many of its own to list, those under one key become one row."""
+    sections: dict[str, list[CheckpointDifference]] = {}
+    for item in items:
+        sections.setdefault(item.name.partition(".")[0] if len(items) > _SHOWN_PER_KIND else item.name, []).append(item)
+
+    def summed_up(first: CheckpointDifference, *others: CheckpointDifference) -> CheckpointDifference:
+        start, count = shared_start(item.name.split(".") for item in (first, *others)), f"{1 + len(others):,} entries"
+        return CheckpointDifference(".".join([*start, "*"]), first.kind, a=first.a and count, b=first.b and count)
+
+    return [summed_up(*section) if section[1:] else section[0] for section in sections.values()]

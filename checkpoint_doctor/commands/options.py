@@ -12,6 +12,7 @@ from ..base.errors import UnguardedError, UsageError
 from .output import terminal_width
 
 Result = TypeVar("Result")
+QUOTE_THE_COMMAND = 'Give the command that resumes in quotes, such as: --resume "python train.py --resume last.pt"'
 OnlySections = Annotated[
     list[str] | None,
     typer.Option("--only", metavar="NAME", help="Only this section, by key or by role, such as ema. May be repeated."),

@@ -1,21 +1,15 @@
 """What the commands' reports have in common: figures in cells, findings, notes, causes, the allocator and the setup."""
 
+import dataclasses
+import itertools
+
 from ..analysis.tolerance import NOT_OF_RESUMING, tolerance
 from ..base.results import AllocatorView, Cause, Comparison, Rank, Result, RunReport
 from ..base.text import GIB, MIB, format_size
-from ..render.document import (
-    Block,
-    Document,
-    Facts,
-    Findings,
-    Heading,
-    Paragraph,
-    SegmentChart,
-    Table,
-    TraceChart,
-)
+from ..render.document import Block, Document, Facts, Findings, Heading, Paragraph, SegmentChart, Table, TraceChart
 
 _MOST_LINES = 8
+_FORECAST_LEGEND = "saved-kept is a plain torch.load. cuda-del and cpu-del load to that device, and delete the dict."
 
 
 def mebibytes(nbytes: int | None, signed: bool = False, digits: int = 0) -> str:
@@ -38,7 +32,11 @@ def seconds(value: float | None) -> str:
 
 
 def findings(result: Result) -> list[Block]:
-    return [Heading("Findings"), Findings(result.findings)] if result.findings else []
+    shown = result.findings[:1] + [
+        dataclasses.replace(item, fix="The same.") if item.fix == before.fix else item
+        for before, item in itertools.pairwise(result.findings)
+    ]
+    return [Heading("Findings"), Findings(shown)] if shown else []
 
 
 def notes(result: Result) -> list[Block]:
@@ -86,7 +84,7 @@ def need_blocks(result: RunReport) -> list[Block]:
             ]
             for item in rank.resume_forecast
         ]
-        blocks.append(Table(["forecast: resuming by", "needs", "extra"], rows, "lrr"))
+        blocks += [Table(["forecast: resuming by", "needs", "extra"], rows, "lrr"), Paragraph(_FORECAST_LEGEND)]
     return [*blocks, *allocator_charts({"this run": rank.allocator})]
 
 

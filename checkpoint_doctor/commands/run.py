@@ -29,7 +29,8 @@ def run(
         ),
     ] = False,
 ) -> int:
-    """Run your real training with its resume cured: a loaded checkpoint takes no memory until it is used.
+    """Run your real training with its resume cured: a loaded checkpoint takes no memory until it is used, and a kill
+    during a save leaves the earlier file whole.
 
     \b
     Examples:

@@ -112,7 +112,8 @@ def _assemble(path: str, events: Iterator[tuple[int, Event]]) -> Recording:
     _, header = next(events, (0, None))
     if not isinstance(header, Header) or header.format_version < 1:
         raise UnreadableError(
-            f"{path} is not a recording. Make one with: ckpt-doctor watch --output run.jsonl -- COMMAND"
+            f"{path} is not a recording. For a checkpoint, use ckpt-doctor inspect. To make a recording: ckpt-doctor "
+            "watch --output run.jsonl -- COMMAND"
         )
     processes: dict[int, Process] = {}
     ending = node = None

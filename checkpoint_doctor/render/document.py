@@ -33,7 +33,7 @@ class Table:
 
     @property
     def one_line_headers(self) -> list[str]:
-        return [" ".join(header.replace("-\n", "-").split()) for header in self.headers]
+        return [" ".join(header.split()) for header in self.headers]
 
 
 @dataclass

@@ -110,7 +110,7 @@ def test_the_resume_alone_is_diagnosed_after_one_start_up_and_the_patch_trains(t
     report = run("sh", "-c", f"{words} 2>&1", cwd=tmp_path, env={"PATH": path}).stdout
     verdict = "Forecast: resuming needs 2.0 MiB"
     assert report.count(verdict) == 1
-    assert report.index(verdict) < report.index("ckpt-doctor: release (trial 2)") < report.index("Fix: release")
+    assert report.index(verdict) < report.index("ckpt-doctor: release (trial 2)") < report.index("Fix: the dict")
     assert "fresh (forecast)" in report
     assert run("patch", "-p1", "-i", "fix.patch", cwd=tmp_path).returncode == 0
     assert "    print(len(ckpt))\n    del ckpt\n" in train.read_text()
@@ -188,7 +188,7 @@ def test_a_resume_alone_that_runs_out_of_memory_is_forecast_from_the_fix_that_tr
     assert result["verdict"].startswith("Resuming runs out of memory.")
     assert result["recommended"] == "run"
     assert trials(result)["run"]["removes_extra"]
-    assert "The forecast is from the trial run, the first that trained." in result["notes"]
+    assert "The forecast is from the fix `run`, the first that trained." in result["notes"]
 
 
 def test_a_resume_that_is_killed_while_loading_is_tried_under_run(tmp_path, replayed):
@@ -196,7 +196,7 @@ def test_a_resume_that_is_killed_while_loading_is_tried_under_run(tmp_path, repl
     result = compare(tmp_path, body, replayed, alone=True)
     assert list(trials(result)) == ["fresh", "as-written", "run", "late-placement"]
     assert "of host memory when last measured" in result["verdict"]
-    assert finding(result, "killed-while-loading")["fix"].startswith("This was gone in the trial run")
+    assert finding(result, "killed-while-loading")["fix"].startswith("Use the fix `run`")
 
 
 @pytest.mark.cuda

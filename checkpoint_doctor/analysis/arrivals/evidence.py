@@ -21,9 +21,10 @@ from ...recording.resume_events import (
     mark_of,
 )
 from ...recording.state_events import GENERATOR, OPTIMIZER, SCALER, SCHEDULER, Holder, Value
+from ..names import shared_ending
 from ..training_state import Key, NamedValue, State, state_of
 from ..values import is_telling
-from .saved import TENSORS, Part, Saved, Words, parts_of, shared_ending, words_of
+from .saved import TENSORS, Part, Saved, Words, parts_of, words_of
 
 Label = TypeVar("Label")
 STATE = "optimizer-state"

@@ -1,10 +1,9 @@
 """The loaded files, divided into parts such as an optimizer or a model's weights."""
 
 import functools
-import itertools
 import os
 import re
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container
 from dataclasses import dataclass, field
 
 from ...checkpoints.keys import WRAPPER_PARTS
@@ -32,15 +31,6 @@ Words = tuple[str, ...]
 def words_of(name: str) -> Words:
     """The same for a state dict's `module.layers.0.weight` and the attribute `layers[0].weight`."""
     return tuple(word for word in re.findall(r"[^.\[\]']+", name) if word not in WRAPPER_PARTS)
-
-
-def shared_start(names: Iterable[Sequence[str]]) -> Words:
-    columns = itertools.takewhile(lambda words: len(set(words)) == 1, zip(*names, strict=False))
-    return tuple(words[0] for words in columns)
-
-
-def shared_ending(a: Sequence[str], b: Sequence[str]) -> int:
-    return len(shared_start([a[::-1], b[::-1]]))
 
 
 @dataclass(eq=False)

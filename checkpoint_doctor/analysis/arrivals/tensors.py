@@ -14,6 +14,7 @@ from ...recording.memory_events import FilesRead
 from ...recording.resume_events import LOADED, mark_of
 from ...recording.state_events import MODULE, OPTIMIZER, VARIABLE
 from ..advice import TIES_FIX
+from ..names import shared_start
 from ..state_diff import causes
 from ..state_diff.state import TIES
 from ..training_state import without_items
@@ -21,7 +22,7 @@ from ..values import is_cast, is_far, is_telling, is_tensor
 from . import outcomes
 from .evidence import Evidence, Live, is_trained
 from .outcomes import Outcome, part_name
-from .saved import TENSORS, Part, Saved, shared_start, words_of
+from .saved import TENSORS, Part, Saved, words_of
 
 # What was seen of one tensor.
 _SAME, _ROUNDED, _IGNORED, _LOST_AFTER, _OTHER_PART, _UNSAVED, _UNKNOWN = range(7)

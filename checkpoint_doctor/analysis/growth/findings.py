@@ -11,6 +11,7 @@ from ...fixes.expandable_segments import ExpandableSegments
 from ...recording.events import Split, Step
 from ...recording.memory_events import Garbage, Workers
 from ...recording.reader import Process
+from ..advice import TRY_IT
 from ..need.crash import may_expand
 from ..processes import batch_shapes, is_on_gpu, noticeable_bytes, training_peak
 from .held import growing_holders, held_growth, most_of_the_peak
@@ -51,14 +52,12 @@ def unheld_growth(process: Process, rank: Rank, explained_bytes: int) -> Iterato
             round(tensors),
         )
     elif cache_matters and cache > 4 * steady_rise(steps, lambda step: step.peak_allocated_bytes, max):
+        expanding = f" Forecast: {ExpandableSegments.advice} stops it too.{TRY_IT}"
         yield finding(
             "cache-growth",
             f"Reserved memory grows by {format_size(round(cache))} a step, far faster than tensors do: the "
             "allocator's cache is fragmenting.",
-            f"Forecast: {ExpandableSegments.advice}, or padding batches to a few sizes, "
-            "stops it. --try-fixes measures the first."
-            if may_expand(process)
-            else "Pad batches to a few sizes.",
+            "Pad batches to a few sizes." + (expanding if may_expand(process) else ""),
             round(cache),
         )
     if host * rank.steps >= max(_LEAST_UNHELD_BYTES, (rank.host_peak_bytes or 0) // 4) and not batches_grow:

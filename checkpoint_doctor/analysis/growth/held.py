@@ -141,6 +141,8 @@ def _is_on_host(series: Series, process: Process) -> bool:
 
 
 def _lines(series: Series) -> str:
+    if series.made_at and series.made_at == series.stored_at:
+        return f" The tensors are made and stored at {series.made_at}."
     known = {"made": series.made_at, "stored": series.stored_at}
     places = [f"{verb} at {place}" for verb, place in known.items() if place]
     return f" The tensors are {' and '.join(places)}." if places else ""

@@ -283,7 +283,10 @@ def _plain_share(main: Entry, nbytes: int, pair: RunPair) -> Share:
         return Share(NEEDED_LATER, nbytes, what, PLAN_FOR_IT, None, main.holder, category=main.category)
     if main.category == CHECKPOINT and nbytes > 0:
         held = f"by `{main.holder}`" if main.holder else "by something that no variable leads to"
-        subject = f"the checkpoint loaded {where_loaded(process, load)}" if load else "the loaded checkpoint"
+        # A strategy's lines are in no file of the user's.
+        subject = "the loaded checkpoint"
+        if load and not (load.location or "").startswith("<"):
+            subject = f"the checkpoint loaded {where_loaded(process, load)}"
         what = f"{subject} is still held {held}"
         if main.optimizer_states > 1:
             what += f", which has {main.optimizer_states} optimizer states in it"

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ...base.errors import CheckpointError
 from ...base.results import AllocatorView
-from ...base.text import counted, first_sentences, format_size
+from ...base.text import first_sentences, format_size
 from ...recording.events import Load, Step
 from ...recording.memory_events import LOAD_BEGAN, LOAD_ENDED, AllocatorTrace
 from ...recording.reader import Process
@@ -62,11 +62,11 @@ def _replay(process: Process) -> Replayed | str | None:
         return checked
     if _peaked_after(without_search(process), event.steps):
         return (
-            f"Its need is not given, because it peaked after the first {counted(event.steps, 'step')}, which are "
-            "the ones that are replayed."
+            f"The GPU memory that it needs is not forecast, since it peaked after step {event.steps}. The forecast "
+            "covers all of --steps, up to 20."
         )
     if steps_done(process) == 1:
-        return "Its need is not given, because a first step peaks lower than later ones."
+        return "The GPU memory that it needs is not forecast, since a first step peaks lower than later ones."
     return Replayed(event, checked.trace, checked.needed, checked.need)
 
 

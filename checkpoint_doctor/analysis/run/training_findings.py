@@ -11,7 +11,7 @@ from ...fixes.table import suggested_by
 from ...recording.events import OutOfMemory, Step
 from ...recording.memory_events import STARTUP, UnusedGradients
 from ...recording.reader import Process
-from ..advice import SAVE_FIX
+from ..advice import SAVE_FIX, TRY_IT
 from ..config_diff import broken_optimizers
 from ..memory_diff.subtraction import costly_save
 from ..need.crash import crash_sentences, last_crash
@@ -72,7 +72,7 @@ def empty_cache_in_loop(process: Process, rank: Rank) -> Iterator[Finding]:
         "empty-cache-in-loop",
         "torch.cuda.empty_cache() is called in the training loop. It frees no tensor, so it cannot stop growth. "
         f"{cost}",
-        f"{NoEmptyCache.advice}. --try-fixes measures the step time without it.",
+        f"{NoEmptyCache.advice}.{TRY_IT}",
         location=next((step.empty_cache_location for step in calls if step.empty_cache_location), None),
         harmless=not is_on_gpu(process),
     )
@@ -106,7 +106,7 @@ def optimizer_temporaries(process: Process, rank: Rank) -> Iterator[Finding]:
         f"The optimizer step sets the peak. As multiples of the weights ({format_size(weights)}), it holds: "
         f"{multiples}.",
         f"{'; '.join(options) or 'An optimizer that updates in place avoids them'}. Forecast: up to "
-        f"{format_size(saving)} less. --try-fixes measures it.",
+        f"{format_size(saving)} less.{TRY_IT}",
         temporaries,
         process.setup.step_location,
     )
@@ -149,7 +149,7 @@ def unused_gradients(process: Process, rank: Rank) -> Iterator[Finding]:
 def ddp_buckets(process: Process, rank: Rank) -> Iterator[Finding]:
     if not rank.bucket_bytes:
         return
-    fix = f"{BucketViews.advice}. --try-fixes measures it."
+    fix = f"{BucketViews.advice}.{TRY_IT}"
     if settings_of(process).get("gradient_as_bucket_view"):
         fix = "Nothing: the gradients are already views of them."
     elif rank.bucket_bytes < MIB:

@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Callable, Iterable, Iterator
 
-from ...base.findings import SEVERITY_ORDER, Finding, by_importance, finding
+from ...base.findings import SEVERITY_ORDER, Finding, by_importance, finding, other_losses
 from ...base.results import Rank, RunReport
 from ...base.secrets import hide_in_command
 from ...base.text import MIB, capitalised, counted, first_sentences, format_size, listing
@@ -118,7 +118,8 @@ def _verdict(result: RunReport, recording: Recording) -> str:
     if serious:
         lost = [item for item in serious if item.code == _STATE_LOST][:1]
         other = [item for item in serious if item.code != _STATE_LOST][:1]
-        sentences += [f"{first_sentences(item.message)}." for item in serious if item in lost + other]
+        for item in (item for item in serious if item in lost + other):
+            sentences += [f"{first_sentences(item.message)}.", *other_losses(item, serious)]
     elif undecided:
         sentences.append("Something grows, but too slowly or too briefly to call it a leak.")
     elif not sentences:

@@ -4,12 +4,12 @@ A value that differs is lost if it is training state by its nature. Any other is
 training depends on it.
 """
 
-import itertools
 import re
 from dataclasses import dataclass, field
 
 from ...recording import state_events as events
 from ...recording.state_events import Value
+from ..names import shared_start
 from ..training_state import (
     Key,
     NamedValue,
@@ -79,10 +79,9 @@ class Mismatch:
         if self.kind == "attribute" and first.last_word == "training":
             return first.name
         paths = [re.findall(r"\[[^\[\]]*\]|\.?[^.\[]+", pair.fresh.name) for pair in self.pairs]
-        shared = itertools.takewhile(lambda parts: len(set(parts)) == 1, zip(*paths, strict=False))
         # Tensors that are trained outside any module have names of their own, which need share nothing.
         fallback = without_items(first.name) if first.value.known_as else first.holder.name
-        return ("" if self.kind == "scaler" else "".join(parts[0] for parts in shared)) or fallback
+        return ("" if self.kind == "scaler" else "".join(shared_start(paths))) or fallback
 
 
 @dataclass

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from ...base.findings import Finding, finding
 from ...base.results import Lost
-from ...base.text import counted, listing
+from ...base.text import counted, quoted
 from ...recording.events import Place
 from ...recording.state_events import MODULE, OPTIMIZER, SCALER, SCHEDULER, Value
 from ..training_state import differs_in
@@ -104,8 +104,8 @@ def _at(place: Place | None) -> str:
 
 
 def contrast(mismatch: Mismatch, pair: ValuePair) -> str:
-    others = [f"`{other.fresh.name}`" for other in mismatch.pairs if other is not pair]
-    more = f" The same goes for {listing(others)}." if others else ""
+    others = [other.fresh.name for other in mismatch.pairs if other is not pair]
+    more = f" The same goes for {quoted(others)}." if others else ""
     if len(others) > _NAMED_OTHERS:
         more = f" {counted(len(mismatch.pairs), 'value')} differ in all."
     if pair.resumed is None:
@@ -163,7 +163,7 @@ def explain_structure(mismatch: Mismatch, finder: CauseFinder) -> Explained:
         _structure_text(value, mismatch.change, holder) for value in (pair.fresh.value, pair.resumed_value)
     )
     what, consequence, fix = _STRUCTURE[mismatch.change]
-    names = listing((f"`{pair.fresh.name}`" for pair in mismatch.pairs), 2)
+    names = quoted((pair.fresh.name for pair in mismatch.pairs), 2)
     message = f"{what.format(name=names)}. Fresh: {before}. Resumed: {after}."
     if mismatch.change == state.OTHER_OPTIMIZER:
         message = f"{what.format(name=names)}. In the fresh run it is {before}."
@@ -355,7 +355,7 @@ def explain(mismatch: Mismatch, finder: CauseFinder) -> Explained:
         fix = "Save it in float32. Converting it back cannot repair a file that is already written."
         explained.also("state-underflow", message, fix)
     if mismatch.kind == "optimizer-settings" and cause.name in (causes.OVERWRITTEN, causes.CHANGED_AFTER_SAVE):
-        settings = listing(dict.fromkeys(f"`{pair.fresh.last_word}`" for pair in mismatch.pairs))
+        settings = quoted(pair.fresh.last_word for pair in mismatch.pairs)
         message = f"The first resumed update runs with another {settings} than the fresh run's."
         explained.also("settings-overwritten", message, fix)
     return explained

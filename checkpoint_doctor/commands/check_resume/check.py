@@ -12,7 +12,7 @@ from ...base.errors import RunError, UsageError
 from ...base.findings import Finding, finding
 from ...base.results import Lost, Progress, ResumeCheck
 from ...base.secrets import hiding_secrets
-from ...base.text import listing
+from ...base.text import listing, quoted
 from ...checkpoints.storage.paths import temporary_folder
 from ...fixes.run_exact import RunExact
 from ...launch.commands import Launcher, as_command
@@ -125,7 +125,7 @@ class _Check:
     def alone(self) -> ResumeCheck:
         result = judge_alone(self.trials.resume_alone())
         if self.ignored.leave_out(result):
-            lost = listing(dict.fromkeys(f"`{item.name}`" for item in result.lost))
+            lost = quoted(item.name for item in result.lost)
             if lost:
                 result.verdict = f"The resume loses state: {lost}."
             elif all(item.severity != "error" for item in result.findings):
@@ -200,7 +200,8 @@ class _Check:
             trials = dataclasses.replace(self.trials, allowed=0) if is_diverging else self.trials
             second = dataclasses.replace(self, trials=trials)
             outcome = second._judged(again) if again.has_loaded else self._not_resumed(again)
-            add_outcome(result, outcome, ran_out=not self.trials.left)
+            commands = [self.trials.fresh_command, self.trials.resume_command]
+            add_outcome(result, outcome, commands, ran_out=not self.trials.left)
         except (RunError, NoPairError) as error:
             result.notes.append(f"A trial under {RUN_EXACT} came to nothing. {error}")
 

@@ -4,7 +4,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ..options import AllowWrites, FailLevel, FailOn, HtmlFile, JsonFlag, MarkdownFile, with_consent
+from ...base.errors import UsageError
+from ..options import QUOTE_THE_COMMAND, AllowWrites, FailLevel, FailOn, HtmlFile, JsonFlag, MarkdownFile, with_consent
 from ..output import Output, checked_outputs
 from ..progress import trial_lines
 
@@ -13,9 +14,11 @@ if TYPE_CHECKING:
 
 
 def check_resume(
+    context: typer.Context,
     resume: Annotated[
-        str, typer.Option(metavar="COMMAND", help="Your command that resumes. {checkpoint} is what --fresh saved.")
-    ],
+        str | None,
+        typer.Option(metavar="COMMAND", help="Your command that resumes. {checkpoint} is what --fresh saved."),
+    ] = None,
     fresh: Annotated[
         str | None, typer.Option(metavar="COMMAND", help="Your command that trains and saves, for the full check.")
     ] = None,
@@ -50,6 +53,8 @@ def check_resume(
     from . import check as api
     from .report import check_resume_document
 
+    if context.args or resume is None:
+        raise UsageError(QUOTE_THE_COMMAND)
     output = Output(as_json, checked_outputs({"--html": html, "--markdown": markdown}, []), fail_on.value)
 
     def run(allowed: bool) -> "ResumeCheck":

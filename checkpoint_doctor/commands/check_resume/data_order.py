@@ -9,7 +9,7 @@ from ...analysis.state_diff.wording import Explained, cause_and_fix, shown
 from ...analysis.step_diff import Difference
 from ...analysis.training_state import State, differs_in, inventories
 from ...base.results import Lost
-from ...base.text import listing
+from ...base.text import quoted
 from ...recording import state_events as events
 from ...recording.state_events import Batch
 
@@ -111,7 +111,7 @@ def _worker_generators(check: RankCheck, difference: Difference) -> Explained:
     name, step = _training_loader(check) or "inputs", check.fresh.steps_done + difference.step
     message = (
         f"The position in the data is right: step {step:,} gets the same samples as in the fresh run, but with other "
-        f"contents. The loader's workers draw from their own {listing(f'`{name}`' for name in check.drawn_in_workers)} "
+        f"contents. The loader's workers draw from their own {quoted(check.drawn_in_workers)} "
         "to make them, and no checkpoint holds a worker's generator."
     )
     fix = "In the data set, seed what each sample draws by the epoch and the sample's index. Or set num_workers=0."
@@ -142,7 +142,7 @@ def _other_inputs(check: RankCheck, difference: Difference, loader: str | None) 
         message += f" The resume sets {setting}, which workers that have started by then do not see."
         fix = "Start the loader's workers after that line. If they do start later, restore the position in the data."
     elif names := _made_differently(check):
-        message += f" Training never changes {listing(names)}, but the resumed run has other contents there."
+        message += f" Training never changes {quoted(names)}, but the resumed run has other contents there."
         fix = "Make the data and its split the same in each run, as from a generator with a seed of its own."
     elif _has_persistent_workers(check, loader):
         message += (
@@ -154,8 +154,8 @@ def _other_inputs(check: RankCheck, difference: Difference, loader: str | None) 
     tensors = (item for item in check.lasting if item.pairs[0].fresh.value.shape and was_carried(item, check.fresh))
     has_other_samples = any(one.indices != other.indices for one, other in _batches_until(check, difference))
     is_explained = has_other_samples or _step_that_had(check, difference) is not None
-    if not is_explained and (names := [f"`{item.name}`" for item in tensors]):
-        message += f" The inputs may come from {listing(names)}, which the resume does not restore."
+    if not is_explained and (names := [item.name for item in tensors]):
+        message += f" The inputs may come from {quoted(names)}, which the resume does not restore."
     return Explained.of(lost, "runs-diverge", message, fix)
 
 
@@ -178,7 +178,7 @@ def _training_loader(check: RankCheck) -> str | None:
 def _made_differently(check: RankCheck) -> list[str]:
     """Lists and tensors of a data set, such as the indices of a split."""
     return [
-        f"`{entry.name}`"
+        entry.name
         for key, entry in _data_entries(check).items()
         if entry.value.digest.startswith(("#", "[")) and check.fresh.is_constant(key) and not entry.is_private
         if key in check.resumed.first and differs_in(key, check.fresh.first, check.resumed.first)

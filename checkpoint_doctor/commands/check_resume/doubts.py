@@ -16,7 +16,7 @@ from ...analysis.state_diff.suspects import LENGTH, UNKNOWN, holds_contents, is_
 from ...analysis.state_diff.wording import contrast
 from ...analysis.training_state import NamedValue, TrackedRun, differs_in
 from ...base.findings import Finding, finding
-from ...base.text import counted, listing
+from ...base.text import counted, quoted
 from ...recording import state_events as events
 from ...recording.events import ProcessStart
 from ...recording.reader import Process
@@ -239,7 +239,7 @@ def explain_unresolved(item: Unresolved, check: RankCheck) -> Finding:
     place = finder.save_place
     if not differs_in(pair.key, check.fresh.first, check.resumed.first):
         message = f"`{mismatch.name}` is the same in both runs as the first step begins, but not after {steps}."
-        others = listing(f"`{other.name}`" for other in check.lasting)
+        others = quoted(other.name for other in check.lasting)
         fix = "Save and restore what it is worked out from." + (f" These differ: {others}." if others else "")
     elif finder.was_saved(pair):
         message += " The checkpoint holds it."

@@ -4,6 +4,7 @@ import dataclasses
 
 from ...analysis.state_diff.causes import HASH_ORDER
 from ...base.results import Lost, ResumeCheck
+from ...base.secrets import command_text
 from ...base.text import counted
 
 RUN_EXACT = "`ckpt-doctor run --exact`"
@@ -15,7 +16,7 @@ def is_worth_trying_exact(lost: list[Lost], command: list[str]) -> bool:
     return bool(lost) and is_kept and "--exact" not in " ".join(command).split()
 
 
-def add_outcome(result: ResumeCheck, trial: ResumeCheck, ran_out: bool) -> None:
+def add_outcome(result: ResumeCheck, trial: ResumeCheck, commands: list[list[str]], ran_out: bool) -> None:
     if trial.exact is None and trial.steps_compared and not trial.first_divergent_step:
         agree = f"the {counted(trial.steps_compared, 'step')} after the save agree with the fresh run's"
         result.notes.append(
@@ -26,11 +27,9 @@ def add_outcome(result: ResumeCheck, trial: ResumeCheck, ran_out: bool) -> None:
         result.notes.append(f"Both commands were also tried under {RUN_EXACT}, which was not enough. {trial.verdict}")
         return
     result.verdict += f" Under {RUN_EXACT} the resume is exact."
-    advice = (
-        "Or, with no edit, start both commands as `ckpt-doctor run --exact -- COMMAND`. That was exact in a trial, and "
-        "helps the checkpoints that are saved under it."
-    )
-    names = {item.name for item in result.lost}
-    first = next((number for number, item in enumerate(result.findings) if item.holder in names), 0)
-    found = result.findings[first]
-    result.findings[first] = dataclasses.replace(found, fix=f"{found.fix} {advice}")
+    result.fix = "\n".join(command_text(["ckpt-doctor", "run", "--exact", "--", *words]) for words in commands)
+    advice, names = f"Or use {RUN_EXACT}, which cured this in a trial.", {item.name for item in result.lost}
+    result.findings = [
+        dataclasses.replace(item, fix=f"{item.fix} {advice}") if item.holder in names else item
+        for item in result.findings
+    ]

@@ -7,7 +7,7 @@ from ...analysis.step_diff import INPUTS, Difference, compare_steps, differ_only
 from ...analysis.training_state import Key, NamedValue, TrackedRun, differs_in
 from ...analysis.values import differs
 from ...base.results import Lost
-from ...base.text import listing
+from ...base.text import quoted
 
 
 def is_beyond_chance(first: Difference, run: TrackedRun) -> bool:
@@ -40,7 +40,7 @@ def lost_to_order(check: RankCheck) -> list[Explained]:
     if kind is None:
         return []
     names = [entry.name for entry in _reordered_tables(check)]
-    shown = f" It decides {listing(f'`{name}`' for name in names)}." if names else ""
+    shown = f" It decides {quoted(names)}." if names else ""
     message = (
         "Training depends on the order of a set of strings, or on their hash, which is another in each Python "
         f"process.{shown} The resumed run trains differently when only PYTHONHASHSEED is changed."

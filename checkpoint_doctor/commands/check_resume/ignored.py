@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from ...base.results import ResumeCheck
-from ...base.text import listing
+from ...base.text import quoted
 
 
 class Ignored:
@@ -28,10 +28,10 @@ class Ignored:
 
     @property
     def accepted(self) -> str:
-        return listing((f"`{name}`" for name in self.met), 8)
+        return quoted(self.met, 8)
 
     def notes(self) -> list[str]:
         notes = [f"--ignore accepts the difference in {self.accepted}."] if self.met else []
-        if idle := [f"`{name}`" for name in self.names if name not in self.met.values()]:
-            notes.append(f"No difference was found in {listing(idle, 8)}, so --ignore changed nothing there.")
+        if idle := [name for name in self.names if name not in self.met.values()]:
+            notes.append(f"No difference was found in {quoted(idle, 8)}, so --ignore changed nothing there.")
         return notes

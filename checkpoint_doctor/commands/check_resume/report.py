@@ -2,14 +2,14 @@
 
 from ...base.results import ResumeCheck, StepLoss
 from ...base.text import counted, listing
-from ...render.document import Block, Document, Facts, Heading, LossChart, Table
+from ...render.document import Block, Code, Document, Facts, Heading, LossChart, Paragraph, Table
 from ..report_parts import findings, notes
 
 _ROWS = 5
 
 
 def check_resume_document(result: ResumeCheck) -> Document:
-    blocks: list[Block] = [*findings(result)]
+    blocks = [*_fix(result), *findings(result)]
     if result.lost:
         rows = [[item.name, item.kind, item.cause.replace("-", " "), item.location or "-"] for item in result.lost]
         blocks += [Heading("What differs"), Table(["name", "kind", "cause", "line"], rows, "llll")]
@@ -19,15 +19,27 @@ def check_resume_document(result: ResumeCheck) -> Document:
             for part in result.parts
         ]
         blocks += [Heading("The checkpoint's parts"), Table(["part", "file", "fate", "live object"], rows, "llll")]
-    facts = [("saved", listing(result.saved_files))] if result.saved_files else []
+    else:
+        blocks += [*_losses(result), *_compared(result)]
+    return Document("ckpt-doctor check-resume", result.verdict, [*blocks, *notes(result)])
+
+
+def _fix(result: ResumeCheck) -> list[Block]:
+    if not result.fix:
+        return []
+    caveat = "That was exact in a trial. It cannot help a checkpoint that was saved without it."
+    heading = Heading("Fix: start the job under run --exact, from its first run on")
+    return [heading, Code(result.fix, "shell"), Paragraph(caveat)]
+
+
+def _compared(result: ResumeCheck) -> list[Block]:
+    facts = [("files", listing(result.saved_files))] if result.saved_files else []
     if result.compared:
         facts.append(("state", f"{listing(result.compared, 12)}, and the script's other variables"))
     if result.steps_compared:
         diverges = f", diverging at step {result.first_divergent_step:,}" if result.first_divergent_step else ""
         facts.append(("steps", f"{counted(result.steps_compared, 'step')} after the save{diverges}"))
-    facts.append(("start-ups", str(result.start_ups)))
-    blocks += [*_losses(result), Heading("What was compared"), Facts(facts), *notes(result)]
-    return Document("ckpt-doctor check-resume", result.verdict, blocks)
+    return [Heading("What was compared"), Facts([*facts, ("start-ups", str(result.start_ups))])]
 
 
 def _losses(result: ResumeCheck) -> list[Block]:

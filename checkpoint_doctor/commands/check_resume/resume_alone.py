@@ -17,16 +17,17 @@ from ...analysis.values import number_of
 from ...base.errors import CheckpointError, RunError
 from ...base.findings import Finding, by_importance, finding
 from ...base.results import ResumeCheck, SavedPart
-from ...base.text import first_sentences, listing
+from ...base.text import first_sentences, listing, quoted
 from ...launch.recorded import Run
 from ...recording.events import Load, StateLoad
 from ...recording.places import short_path
 from ...recording.reader import Process
 from ...recording.resume_events import LiveState, LoadFailed, Misfit
-from ...recording.state_events import OPTIMIZER, Raised
+from ...recording.state_events import GENERATOR, OPTIMIZER, Raised
 from .failures import SEE_THE_ERROR, failure_finding, failure_of
 from .losses import lost_over_ranks
 
+_NOT_EXACT = "One run cannot show that the resume is exact: add --fresh for that."
 _FLAG = re.compile(r"\d+\.(\w+=(?:True|False))")
 
 
@@ -116,16 +117,21 @@ def _notes(rank: Arrivals) -> list[str]:
     notes = [
         f"{item.message} {item.fix}" for item in rank.outcomes if item.message and not (item.cause or item.is_suspect)
     ]
-    if names := [f"`{live.name}`" for live in rank.afresh]:
-        notes.append(f"Training changes these too, and they did not come from the checkpoint: {listing(names, 8)}.")
+    if names := [live.name for live in rank.afresh if live.holder.role == GENERATOR]:
+        notes.append(
+            f"Training draws from {quoted(names)}, and the checkpoint holds no generator. Unless the script seeds "
+            "them anew as it goes, the resumed run gets other random numbers."
+        )
+    if names := [live.name for live in rank.afresh if live.holder.role != GENERATOR]:
+        notes.append(f"Training changes these too, and they did not come from the checkpoint: {quoted(names, 8)}.")
     counts = [part for part in evidence.saved(COUNTER) if not _is_empty_count(part)]
     if rank.lost and counts and all(rank.fate_of(part).fate == outcomes.NOT_FOUND for part in counts):
         saved = listing(f"`{part.key}` ({part.values[0].value.digest})" for part in counts)
         notes.append(
             f"No count of the script's was seen to go on from the saved {saved}, so its progress may be lost too."
         )
-    if names := [f"`{item.name}`" for item in rank.outcomes if item.fate == outcomes.NOT_COMPARED and not item.message]:
-        shown = listing(dict.fromkeys(names), 8)
+    if names := [item.name for item in rank.outcomes if item.fate == outcomes.NOT_COMPARED and not item.message]:
+        shown = quoted(names, 8)
         notes.append(
             f"Not compared with the file, as what is sharded, converted or already updated cannot be: {shown}."
         )
@@ -156,26 +162,16 @@ def _note_failure(result: ResumeCheck, run: Run, failure: str, rank: Arrivals | 
 
 def _verdict(result: ResumeCheck, rank: Arrivals) -> str:
     if result.lost:
-        return f"The resume loses state: {listing(dict.fromkeys(f'`{item.name}`' for item in result.lost))}."
+        return f"The resume loses state: {quoted(item.name for item in result.lost)}."
     if result.findings:
         first = f"{first_sentences(result.findings[0].message)}."
-        return first if result.exact is False else f"{first} Whether the resume is exact cannot be told from one run."
-    reached = dict.fromkeys(
-        f"`{item.name}`"
-        for item in rank.outcomes
-        if item.fate == outcomes.REACHED
-        and item.part
-        and item.part.role != COUNTER
-        and item.part in rank.evidence.checkpoint_parts
-    )
-    sentences = [
-        f"The checkpoint reaches {listing(reached, 8)}, and no loss of state was seen."
-        if reached
-        else "No loss of state was seen."
-    ]
-    if changed := dict.fromkeys(f"`{item.name}`" for item in rank.outcomes if item.fate == outcomes.CHANGED):
-        sentences.append(f"Changed after the load: {listing(changed)}.")
-    return " ".join([*sentences, "Whether the resume is exact cannot be told from one run."])
+        return first if result.exact is False else f"{first} {_NOT_EXACT}"
+    parts = [part for part in rank.evidence.checkpoint_parts if part.role != COUNTER]
+    reached = [item.name for item in rank.outcomes if item.fate == outcomes.REACHED and item.part in parts]
+    sentences = [f"No loss of state was seen{f': the checkpoint reaches {quoted(reached, 8)}' if reached else ''}."]
+    if changed := [item.name for item in rank.outcomes if item.fate == outcomes.CHANGED]:
+        sentences.append(f"Changed after the load: {quoted(changed)}.")
+    return " ".join([*sentences, _NOT_EXACT])
 
 
 # A run that does not.

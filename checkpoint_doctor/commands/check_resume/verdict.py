@@ -7,11 +7,11 @@ from ...analysis.state_diff.causes import SHARED_BY_RANKS
 from ...analysis.state_diff.ranks import WHOLE_KINDS, RankCheck, Unresolved, compared_names
 from ...analysis.state_diff.suspects import comes_with_the_batch
 from ...analysis.state_diff.wording import Explained
-from ...analysis.step_diff import compare_steps, first_real
+from ...analysis.step_diff import INPUTS, STATE, compare_steps, first_real
 from ...analysis.training_state import TrackedRun
 from ...base.findings import Finding, by_importance, finding
 from ...base.results import Lost, ResumeCheck, StepLoss
-from ...base.text import counted, first_sentences, listing
+from ...base.text import counted, first_sentences, quoted
 from ...launch.recorded import Run
 from .doubts import ended_early, explain_unresolved
 from .failures import SEE_THE_ERROR, failure_finding, failure_of, first_error
@@ -66,23 +66,22 @@ def first_verdict(checks: list[RankCheck], ignored: Ignored) -> str:
     """What the first two runs show, which no further trial takes back."""
     saved_at = checks[0].fresh.steps_done
     lost = (item.lost for check in checks for item in losses_of(check, checks))
-    if state := [f"`{item.name}`" for item in lost if _is_state(item) and not ignored.covers(item.name)]:
+    if state := [item.name for item in lost if _is_state(item) and not ignored.covers(item.name)]:
         return _loses_state(saved_at, state) + "."
     if differences := [difference for check in checks if (difference := check.divergence)]:
         first = min(differences, key=lambda difference: difference.step)
         is_whole = not any(check.state_diff.lost for check in checks)
         restores = "restores the weights and the optimizer, but " if is_whole else ""
-        generators = listing(dict.fromkeys(f"`{item.name}`" for check in checks for item in check.generators))
-        return (
-            f"The resume after step {saved_at:,} {restores}diverges at step {saved_at + first.step:,}, first in the "
-            f"{first.what}." + (f" These generators differ: {generators}." if generators else "")
-        )
+        generators = quoted(item.name for check in checks for item in check.generators)
+        how = {STATE: "", INPUTS: ", which gets other inputs"}.get(first.what, f", first in the {first.what}")
+        sentence = f"The resume after step {saved_at:,} {restores}diverges at step {saved_at + first.step:,}{how}."
+        return f"{sentence} These generators differ: {generators}." if generators else sentence
     compared = counted(min(map(_steps_compared, checks)), "step")
     return f"The {compared} after step {saved_at:,} agree. Some values differ, and must yet be shown harmless."
 
 
 def _loses_state(saved_at: int, names: list[str]) -> str:
-    return f"The resume after step {saved_at:,} loses state: {listing(dict.fromkeys(names))}"
+    return f"The resume after step {saved_at:,} loses state: {quoted(names)}"
 
 
 def _losses(check: RankCheck) -> list[StepLoss]:
@@ -166,7 +165,7 @@ def _conclusion(
     result: ResumeCheck, checks: list[RankCheck], failure: str | None, repeats: bool
 ) -> tuple[bool | None, str]:
     after = f"after step {result.saved_at_step:,}"
-    state = [f"`{item.name}`" for item in result.lost if _is_state(item)]
+    state = [item.name for item in result.lost if _is_state(item)]
     if state:
         fails = ", and the resumed run fails" if failure else ""
         return False, f"{_loses_state(result.saved_at_step or 0, state)}{fails}."
@@ -178,7 +177,7 @@ def _conclusion(
             None,
             f"The weights and the optimizer's state are restored {after}. Whether the resume is exact cannot be told.",
         )
-    unresolved = listing(f"`{item.mismatch.name}`" for _, item in _unresolved(result, checks))
+    unresolved = quoted(item.mismatch.name for _, item in _unresolved(result, checks))
     doubt = f"Not shown to be harmless: the difference in {unresolved}."
     if result.lost:
         kinds = {item.kind for item in result.lost}
@@ -218,7 +217,7 @@ def _notes(result: ResumeCheck, checks: list[RankCheck], ignored: Ignored) -> li
         if lasting and result.steps_compared and not first.divergence:
             notes.append(
                 f"These differ too, but changed nothing in {counted(result.steps_compared, 'step')}: "
-                f"{listing((f'`{item.name}`' for item in lasting), 8)}."
+                f"{quoted((item.name for item in lasting), 8)}."
             )
         other_batch = any(item.in_batch and item.step == 1 and not item.is_rounding for item in first.differences)
         if other_batch and result.lost and all(map(_is_state, result.lost)):
@@ -227,18 +226,16 @@ def _notes(result: ResumeCheck, checks: list[RankCheck], ignored: Ignored) -> li
                 "once that is restored."
             )
         if unused := [item.holder for item in first.state_diff.unused if item.holder not in named]:
-            notes.append(
-                f"These modules differ, but neither ran nor changed: {listing(f'`{name}`' for name in unused)}."
-            )
-    if untried := [f"`{item.mismatch.name}`" for _, item in _unresolved(result, checks) if item.is_untried]:
-        notes.append(f"These differ too, and it could not be told whether they affect training: {listing(untried, 8)}.")
+            notes.append(f"These modules differ, but neither ran nor changed: {quoted(unused)}.")
+    if untried := [item.mismatch.name for _, item in _unresolved(result, checks) if item.is_untried]:
+        notes.append(f"These differ too, and it could not be told whether they affect training: {quoted(untried, 8)}.")
     if any(item.is_rounding for check in checks for item in check.differences) and result.exact:
         notes.append(
             "The later steps differ by rounding, as they do between any two runs whose kernels add in no fixed order."
         )
     partial = [entry for entry in first.fresh.first.values() if entry.value.is_partial]
     if partial:
-        names = listing(f"`{entry.name}`" for entry in partial)
+        names = quoted(entry.name for entry in partial)
         notes.append(f"These are so large that only their size and their beginning were compared: {names}.")
     if not all(check.fresh.is_complete and check.resumed.is_complete for check in checks):
         notes.append("The script holds more objects than the search follows, so some loose values were not compared.")

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ...base.errors import UsageError
-from ..options import AllowWrites, FailLevel, FailOn, HtmlFile, JsonFlag, MarkdownFile, with_consent
+from ..options import QUOTE_THE_COMMAND, AllowWrites, FailLevel, FailOn, HtmlFile, JsonFlag, MarkdownFile, with_consent
 from ..output import Output, checked_outputs, marked_patch, write_text
 from ..progress import paused, progress_bar, trial_lines
 
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 
 def compare_resume(
+    context: typer.Context,
     checkpoint: Annotated[
         str | None, typer.Argument(metavar="[CHECKPOINT]", help="Measure this file, with stand-ins for the model.")
     ] = None,
@@ -63,7 +64,7 @@ def compare_resume(
     markdown: MarkdownFile = None,
     fail_on: FailLevel = FailOn.error,
 ) -> int:
-    """Measure each way of resuming against a fresh start, and say which removes the extra memory.
+    """Say why a resume needs more memory than a fresh start, and which fix removes that.
 
     \b
     Examples:
@@ -78,6 +79,8 @@ def compare_resume(
     from . import compare
     from .report import comparison_document
 
+    if context.args or (resume and checkpoint and checkpoint.endswith((".py", ".sh"))):
+        raise UsageError(QUOTE_THE_COMMAND)
     if patch is not None and not resume:
         raise UsageError("--patch needs your own script to edit. Give its command as --resume.")
     paths = {"--html": html, "--markdown": markdown, "--patch": patch}
@@ -114,7 +117,8 @@ def compare_resume(
     if patch is not None and result.patch is None:
         earlier = " What it holds is from before this run." if os.path.isfile(output.files["--patch"]) else ""
         result.notes.append(f"There is no patch, so {patch} was not written.{earlier}")
-    status = output.emit(result, lambda: comparison_document(result, show_code, patch and os.path.expanduser(patch)))
+    patch_file = patch and os.path.expanduser(patch)
+    status = output.emit(result, lambda: comparison_document(result, show_code, patch_file, were_named=bool(strategy)))
     if patch is not None and result.patch is not None:
         write_text("--patch", output.files["--patch"], marked_patch(result.patch))
     return status

@@ -194,7 +194,7 @@ class _Trials:
                 tried.append(outcome_of(fix, trial, written, evidence.fresh.trial))
         evidence.notes += self._reruns.notes
         if not self._has_losses and any(row.trial.status == "ok" for row in evidence.fixes):
-            compared = f"those of {self._reference.name}" if self._reference else "nothing"
+            compared = f"those of `{self._reference.name}`" if self._reference else "nothing"
             evidence.notes.append(
                 f"The resume command took no step, so the fixes' losses were compared with {compared}."
             )
@@ -205,7 +205,7 @@ class _Trials:
         if evidence.fresh.trial.status == "skipped" and fixed.trial.status == "ok":
             evidence.fresh, evidence.device = forecast_from(fixed.process), measurable_device(fixed.process)
             evidence.environment = fixed.process.setup.environment
-            evidence.notes.append(f"The forecast is from the trial {fixed.trial.strategy}, the first that trained.")
+            evidence.notes.append(f"The forecast is from the fix `{fixed.trial.strategy}`, the first that trained.")
 
     def _try(self, proposal: Proposal) -> Measured:
         fix = proposal.fix

@@ -6,6 +6,7 @@ from functools import partial
 from ...base.results import Comparison, Trial
 from ...base.strategies import AS_WRITTEN, FRESH
 from ...base.text import capitalised, format_size, listing
+from ...fixes.release import Release
 from ...render.document import BarChart, Block, Code, Document, Heading, LineChart, Paragraph, Table
 from ..report_parts import (
     allocator_charts,
@@ -21,15 +22,18 @@ from ..report_parts import (
 from .verdict import memory_name
 
 
-def comparison_document(result: Comparison, show_code: bool = False, patch_file: str | None = None) -> Document:
-    """`patch_file` is where the patch is saved, if it is."""
+def comparison_document(
+    result: Comparison, show_code: bool = False, patch_file: str | None = None, were_named: bool = False
+) -> Document:
+    """`patch_file` is where the patch is saved, if it is. `were_named` says that the user chose the trials."""
     ran = [trial for trial in result.trials if trial.status != "skipped"]
     blocks: list[Block] = [
         *cause_blocks(result),
         *fix_blocks(result, patch_file),
+        *findings(result),
         Heading(f"{capitalised(memory_name(result.device))}, MiB"),
         _device_table(ran),
-        *_footnotes(result.trials),
+        *_footnotes(result.trials if were_named else _worth_a_footnote(result)),
         *_charts(result),
         *allocator_charts(
             {trial.strategy: trial.allocator for trial in ran if trial.strategy in (FRESH, result.subject)}
@@ -42,7 +46,7 @@ def comparison_document(result: Comparison, show_code: bool = False, patch_file:
         for trial in ran:
             blocks += [Heading(f"{trial.strategy}: {trial.summary}"), Code(trial.code)] if trial.code else []
     limit = f"; memory limit {format_size(result.memory_limit_bytes)}" if result.memory_limit_bytes else ""
-    blocks += [*findings(result), *notes(result), *setup(result.workload + limit, result.environment)]
+    blocks += [*notes(result), *setup(result.workload + limit, result.environment)]
     return Document("ckpt-doctor compare-resume", result.verdict, blocks)
 
 
@@ -74,7 +78,7 @@ def _device_table(trials: list[Trial]) -> Table:
         for trial in trials
     ]
     headers = ["\nstrategy", "\nneed", "\nextra", "load\npeak", "peak\nallocated", "\nextra", "peak\nreserved"]
-    return without_empty_columns(Table([*headers, "\nextra", "nvidia-\nsmi"], rows, "lrrrrrrrr"))
+    return without_empty_columns(Table([*headers, "\nextra", "\nnvidia-smi"], rows, "lrrrrrrrr"))
 
 
 def _host_table(trials: list[Trial]) -> Table:
@@ -125,6 +129,14 @@ def _searches(trials: list[Trial]) -> list[Block]:
     ]
     table = without_empty_columns(Table(["strategy", "largest batch", "smallest limit, MiB"], rows, "lrr"))
     return [Heading("What still trains"), table] if len(table.headers) > 1 else []
+
+
+def _worth_a_footnote(result: Comparison) -> list[Trial]:
+    """Once a fix has closed the gap, what was skipped matters only as the reason why no edit is offered."""
+    best = result.trial(result.recommended)
+    if best is None or not best.removes_extra:
+        return result.trials
+    return [trial for trial in result.trials if trial.status != "skipped" or trial.strategy == Release.name]
 
 
 def _footnotes(trials: list[Trial]) -> list[Block]:
@@ -194,13 +206,13 @@ def fix_blocks(result: Comparison, patch_file: str | None = None) -> list[Block]
 
 
 def _blocks_for_commands(result: Comparison, best: Trial, patch_file: str | None) -> list[Block]:
-    blocks = _tried(f"Fix: {best.strategy}", best, result, patch_file)
+    blocks = _tried("Fix", best, result, patch_file)
     edit = next((trial for trial in result.trials if result.patch and trial.code == result.patch), None)
     if edit is None:
         # An edit of a file outside the working folder is no `patch`, but it is still worth showing.
         edit = next((trial for trial in result.trials if trial.strategy in result.tied and _has_diff(trial.code)), best)
     if edit is not best and (result.patch or not _has_diff(best.code)):
-        blocks += _tried(f"Or edit your code: {edit.strategy}", edit, result, patch_file)
+        blocks += _tried("Or edit your code", edit, result, patch_file)
     return blocks
 
 
@@ -212,12 +224,14 @@ def _tried(title: str, trial: Trial, result: Comparison, patch_file: str | None)
         sentences.append("The losses were the same.")
     if trial.code == result.patch:
         sentences.append(_how_to_apply(patch_file))
-    return [Heading(title), *_code_blocks(trial.code), Paragraph(" ".join(sentences))]
+    # The tables have it by its name.
+    name = "" if trial.strategy in trial.summary.split() else f" ({trial.strategy})"
+    return [Heading(f"{title}: {trial.summary}{name}"), *_code_blocks(trial.code), Paragraph(" ".join(sentences))]
 
 
 def _how_to_apply(patch_file: str | None) -> str:
     if patch_file is None:
-        return "To apply it, save it with --patch FILE, and run: patch -p1 < FILE"
+        return "To apply it, save it with --patch FILE."
     return f"To apply it, run: patch -p1 < {shlex.quote(patch_file)}"
 
 
@@ -243,6 +257,8 @@ def _measured(trial: Trial, result: Comparison) -> str:
     }
     sizes = [f"{format_size(extra, signed=True)} {name}" for name, extra in extras.items() if extra is not None]
     baseline = "the forecast of a fresh start" if result.trials[0].is_forecast else "a fresh start"
+    if sizes and not any(extras.values()):
+        return f"Measured: no more memory than {baseline}."
     later = (
         f" Any run needs {format_size(trial.needed_later_bytes)} of that by then." if trial.needed_later_bytes else ""
     )

@@ -9,7 +9,7 @@ from ...analysis.need.crash import crash_sentences, last_crash
 from ...analysis.need.replayed import why_not_replayed
 from ...analysis.run.killed import KILLED_WHILE_LOADING
 from ...analysis.tolerance import NOT_OF_RESUMING, cost, tolerance
-from ...base.findings import Finding, by_importance, finding
+from ...base.findings import Finding, by_importance, finding, other_losses
 from ...base.results import Cause, Comparison, Trial
 from ...base.strategies import AS_WRITTEN
 from ...base.text import first_sentences, format_size, listing
@@ -63,8 +63,8 @@ def judge(evidence: Evidence) -> Comparison:
         if costly:
             caveat += f" With that, resuming {_gap(costly[0], fresh)} more {memory_name(evidence.device)}."
         findings += cause_findings(evidence, fresh, explained)
-        serious = [item.message for item in by_importance(findings) if item.severity != "info"]
-        result.verdict = " ".join([caveat, *serious[:1]])
+        serious = [item for item in by_importance(findings) if item.severity != "info"]
+        result.verdict = " ".join([caveat, *_first_of(serious)])
         extra_bytes = cost(costly[0]) if costly else None
         findings.append(finding("not-comparable", caveat, _MAKE_COMPARABLE, extra_bytes))
     else:
@@ -120,13 +120,13 @@ def _verdict(
         # The gap's own causes follow the verdict.
         said = {"out-of-memory", *_PROCEDURAL, *(cause.code for cause in (subject.causes if subject else ()))}
         others = [item for item in serious if is_own_command and item.code not in said]
-        return " ".join(
-            dict.fromkeys([*sentences, *(f"{first_sentences(item.message)}." for item in others[:1]), *asides])
-        )
+        if others:
+            sentences += [f"{first_sentences(others[0].message)}.", *other_losses(others[0], others)]
+        return " ".join(dict.fromkeys([*sentences, *asides]))
     if not any(trial.status == "ok" for trial in resumes):
         return "No way of resuming could be measured."
     no_more = f"needs no more {memory} than a fresh start"
-    found = [item.message for item in serious[:1]]
+    found = _first_of(serious)
     found += [aside for aside in asides if not any(message.startswith(aside) for message in found)]
     is_clean = not serious and not any(item.code == EXTRA_HOST_MEMORY for item in findings)
     if fresh.is_forecast and is_clean:
@@ -138,6 +138,10 @@ def _verdict(
     if is_own_command:
         return " ".join([f"No problem found: resuming {no_more}.", *found])
     return f"No problem found: no measured way of resuming needs more {memory} than a fresh start."
+
+
+def _first_of(findings: list[Finding]) -> list[str]:
+    return [findings[0].message, *other_losses(findings[0], findings)] if findings else []
 
 
 def _failure_sentences(evidence: Evidence, fresh: Trial, resumes: list[Trial], is_own_command: bool) -> list[str]:
@@ -257,9 +261,11 @@ def _fix_of(item: Finding, result: Comparison) -> str:
     if not curing:
         return _nothing_worked(item, result, tried)
     best = next((trial for trial in curing if trial.strategy == result.recommended), curing[0])
-    sentence = f"This was gone in the trial {best.strategy}: {best.summary}."
+    # The report begins with the recommended one.
+    how = "" if best.strategy == result.recommended else f" ({best.summary})"
+    sentence = f"Use the fix `{best.strategy}`{how}, which removed this in a trial."
     edit = next((trial for trial in curing if result.patch and trial.code == result.patch), best)
-    return sentence if edit is best else f"{sentence} It was gone with the patch too."
+    return sentence if edit is best else f"{sentence} So did the patch."
 
 
 def _host_fix(item: Finding, written: Trial, tried: list[Trial]) -> str:
@@ -276,7 +282,7 @@ def _host_fix(item: Finding, written: Trial, tried: list[Trial]) -> str:
     if 2 * saving(best) <= (item.bytes or 0):
         return f"No fix that was tried took this off the host peak: {listing(names, 8)}. {advice}"
     return (
-        f"The host peak was {format_size(saving(best))} lower in the trial {best.strategy}: {best.summary}. "
+        f"Use the fix `{best.strategy}` ({best.summary}), which took {format_size(saving(best))} off the host peak. "
         f"Or {_in_lower_case(advice)}"
     )
 

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from ...base.errors import UsageError
+from ...checkpoints.storage.paths import shown
 from ..options import FailLevel, FailOn, HtmlFile, JsonFlag, MarkdownFile, OnlySections
 from ..output import Output, checked_outputs
 from ..progress import percent_lines, progress_bar
@@ -49,7 +50,12 @@ def diff(
 
 
 def are_checkpoints(*paths: str) -> bool:
-    """Beside a recording, anything else is for the recordings' reader to refuse."""
+    """Beside a recording, anything else is for the recordings' reader to refuse, unless it is named as a checkpoint."""
     from ...recording.reader import is_recording
+    from ...recording.saved_paths import CHECKPOINT_SUFFIXES
 
-    return not any(path.endswith(".jsonl") or is_recording(os.path.expanduser(path)) for path in paths)
+    recordings = [path for path in paths if path.endswith(".jsonl") or is_recording(os.path.expanduser(path))]
+    others = [path for path in paths if path not in recordings and path.endswith(CHECKPOINT_SUFFIXES)]
+    if recordings and others:
+        raise UsageError(f"{recordings[0]} is a recording, and {shown(others[0])} is not. Give two of one kind.")
+    return not recordings

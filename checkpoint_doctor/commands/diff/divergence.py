@@ -18,7 +18,7 @@ from ...analysis.step_diff import (
 )
 from ...analysis.training_state import first_steps, track
 from ...base.findings import Finding, finding
-from ...base.text import counted, listing
+from ...base.text import counted, listing, quoted
 from ...recording.events import Fingerprint, Step
 from ...recording.reader import Process
 from ...recording.state_events import Save, Stretch
@@ -120,7 +120,7 @@ def _resumes(pairs: list[tuple[Process, Process]]) -> tuple[list[RankCheck], boo
 def _scope(checks: list[RankCheck]) -> str:
     if not checks:
         return f"Compared: {_FINGERPRINTS}. Not compared: other state, such as buffers, an EMA or a scaler."
-    names = listing((f"`{name}`" for name in compared_names(checks[0].fresh.first, checks[0].resumed.first)), 12)
+    names = quoted(compared_names(checks[0].fresh.first, checks[0].resumed.first), 12)
     ranks = (
         f" on rank {listing(check.rank for check in checks)}" if checks[0].fresh.process.setup.world_size > 1 else ""
     )
@@ -136,7 +136,7 @@ def _in_state(check: RankCheck, done: int) -> _Found | None:
         findings = [
             finding("runs-diverge", describe_difference(item), _ASK_CHECK_RESUME, holder=item.name) for item in lost
         ]
-        words = f"with a difference in {listing(dict.fromkeys(f'`{item.name}`' for item in lost))} from the start"
+        words = f"with a difference in {quoted(item.name for item in lost)} from the start"
         return _Found(done + (difference.step if difference else 1), cause, words, findings)
     if difference is None:
         return None

@@ -48,7 +48,6 @@ def _ranks(result: RunReport) -> list[Block]:
         [
             str(rank.rank),
             rank.device or "-",
-            f"{rank.steps:,}",
             f"{rank.batch_size or '-'}"
             + (f"x{rank.accumulation}" if rank.batch_size and (rank.accumulation or 1) > 1 else ""),
             *map(
@@ -68,7 +67,7 @@ def _ranks(result: RunReport) -> list[Block]:
         [
             str(rank.rank),
             device,
-            *"---",
+            *"--",
             size(peaks["peak_allocated_bytes"]),
             "-",
             size(peaks["peak_reserved_bytes"]),
@@ -77,7 +76,7 @@ def _ranks(result: RunReport) -> list[Block]:
         for rank in result.ranks
         for device, peaks in rank.other_devices.items()
     ]
-    table = Table(["rank", "on", "steps", "batch", "start", "train", "eval", "reserved", "step s"], rows, "rlrrrrrrr")
+    table = Table(["rank", "device", "batch", "start-up", "training", "eval", "reserved", "s/step"], rows, "rlrrrrrr")
     blocks: list[Block] = [Heading("Peaks, MiB"), without_empty_columns(table)]
     if result.global_batch_size and result.global_batch_size != result.ranks[0].batch_size:
         buckets = (
@@ -99,7 +98,8 @@ def _host(result: RunReport) -> list[Block]:
         each = "up to {} in a rank's" if len(result.ranks) > 1 else "{} in the"
         parts.append(f"{each.format(format_size(workers))} data loader's workers")
     detail = f": {listing(parts)}" if parts else ""
-    return [Paragraph(f"Host memory peaked at {format_size(result.node_host_peak_bytes)} on one node{detail}.")]
+    where = " on one node" if len(result.ranks) > 1 else ""
+    return [Paragraph(f"Host memory peaked at {format_size(result.node_host_peak_bytes)}{where}{detail}.")]
 
 
 def _categories(rank: Rank, among_several: bool) -> list[Block]:

@@ -4,6 +4,7 @@ import dataclasses
 import os
 from collections.abc import Callable, Sequence
 
+from ...analysis.advice import TRY_IT
 from ...analysis.processes import Number, highest, is_on_gpu, settings_of, training_processes
 from ...analysis.run.verdict import diagnose_run
 from ...base.errors import UsageError
@@ -71,6 +72,7 @@ def watch(
                 if progress:
                     progress(fix.name, 1 + number, 1 + len(suggested))
                 result.fixes.append(_tried(fix, result, reruns.with_fix(fix)))
+            result.findings = [dataclasses.replace(item, fix=item.fix.removesuffix(TRY_IT)) for item in result.findings]
             result.notes += reruns.notes
             if not suggested:
                 result.notes.append("No finding suggests a fix that can be applied from outside.")

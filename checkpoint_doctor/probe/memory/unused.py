@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
+from ...analysis.names import shared_start
 from ...checkpoints.live.torch_internals import local_part
 from ...checkpoints.tensors.digests import digest
 from ...recording.memory_events import UnusedGradients, UnusedState
@@ -104,12 +105,8 @@ class UnusedGradientsObserver(Observer):
         ids = set(map(id, found))
         names = [name for name, param in named_parameters(module) if id(param) in ids]
         slot = _slot_of(module)
-        path = [slot.name if slot else type(module).__name__]
         # Down to the innermost module that has them all.
-        for parts in zip(*(name[:-1] for name in names), strict=False):
-            if len(set(parts)) > 1:
-                break
-            path.append(parts[0])
+        path = [slot.name if slot else type(module).__name__, *shared_start(name[:-1] for name in names)]
         return UnusedGradients(
             step=self._recorder.steps,
             holder=".".join(path),

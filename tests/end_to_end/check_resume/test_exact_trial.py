@@ -24,4 +24,5 @@ def test_lost_random_numbers(replayed, shift, helps):
     result, _ = check_script(replayed, SHUFFLED.replace("SHIFT", shift))
     assert (result.exact, result.lost[0].kind) == (False, "rng")
     assert any("run --exact" in item.fix for item in result.findings) is helps
+    assert ("\n    ckpt-doctor run --exact -- python" in str(result)) is helps
     assert ("was not enough" in " ".join(result.notes)) is not helps

@@ -28,11 +28,11 @@ def comparison(*fixes, item=KEPT, **fields):
     [
         (
             comparison(trial("run", 0), trial("release", 0), recommended="run", patch="release"),
-            "This was gone in the trial run: what it does. It was gone with the patch too.",
+            "Use the fix `run`, which removed this in a trial. So did the patch.",
         ),
         (
             comparison(trial("run", 10), trial("release", 4, "allocator-layout"), recommended="release"),
-            "This was gone in the trial release: what it does.",
+            "Use the fix `release`, which removed this in a trial.",
         ),
         (
             comparison(trial("run", 10), Trial("release", "failed")),
@@ -59,7 +59,7 @@ def test_a_findings_fix(result, fix):
     [
         (
             [trial("run", 0, host_peak_bytes=1256 * MIB)],
-            "The host peak was 289.0 MiB lower in the trial run: what it does. Or let go of `ckpt`.",
+            "Use the fix `run` (what it does), which took 289.0 MiB off the host peak. Or let go of `ckpt`.",
         ),
         (
             [trial("run", 0, host_peak_bytes=1540 * MIB)],
@@ -79,9 +79,7 @@ def test_a_fix_of_host_memory_says_what_the_trials_did_to_it(fixes, fix, gap_mib
     assert reconcile(result).findings[0].fix == fix
 
 
-@pytest.mark.parametrize(
-    ("left_mib", "opening"), [(0, "This was gone in the trial run"), (10, "No fix that was tried")]
-)
+@pytest.mark.parametrize(("left_mib", "opening"), [(0, "Use the fix `run`"), (10, "No fix that was tried")])
 def test_a_cause_that_makes_no_gap_is_judged_by_the_trials_too(left_mib, opening):
     result = comparison(trial("run", left_mib, removes_extra=True))
     result.trials[1] = trial("as-written", 10, removes_extra=True)

@@ -5,6 +5,7 @@ from recordings import MIB, PEAK, a_load, a_process, a_recording, a_startup, out
 from support import codes, finding
 
 from checkpoint_doctor.analysis.comparability import outcome, why_not_comparable
+from checkpoint_doctor.base.findings import Finding
 from checkpoint_doctor.base.results import Trial
 from checkpoint_doctor.commands.compare_resume.evidence import Evidence, Measured, measure_command
 from checkpoint_doctor.commands.compare_resume.verdict import judge
@@ -56,6 +57,12 @@ def test_a_healthy_resume_needs_no_fix():
     result = judged(row("as-written"), fixes=[row("a")])
     assert result.recommended is None
     assert result.verdict.startswith("No problem found")
+
+
+@pytest.mark.parametrize("extra", [0, 9 * MIB])
+def test_the_verdict_names_each_object_that_lost_state(extra):
+    lost = [Finding("state-lost", "warning", f"`{name}` begins anew.", "", holder=name) for name in ("critic", "actor")]
+    assert "`critic` begins anew. Also affected: `actor`." in judged(row("as-written", extra), findings=lost).verdict
 
 
 def test_the_causes_add_up_to_the_extra_memory():

@@ -29,5 +29,11 @@ def test_arguments_are_shown_as_they_are_typed(command, arguments):
     assert "\\[" not in text
 
 
-def test_the_examples_show_how_to_compare_your_own_commands():
-    assert 'compare-resume --fresh "python train.py"' in help_of()
+def test_the_examples_show_how_to_check_your_own_command():
+    assert 'check-resume --resume "python train.py --resume last.pt"' in help_of()
+
+
+@pytest.mark.parametrize("command", ["check-resume", "compare-resume"])
+@pytest.mark.parametrize("words", ["--resume python train.py", "-- python train.py"])
+def test_a_command_without_its_quotes(command, words):
+    assert "in quotes" in str(CliRunner().invoke(app, [command, *words.split()]).exception)

@@ -1,19 +1,20 @@
 """The order and wording of what is printed."""
 
-from checkpoint_doctor.base.results import Comparison, Trial
+from checkpoint_doctor.base.results import CheckpointDiff, CheckpointDifference, Comparison, Trial
 from checkpoint_doctor.commands.compare_resume.report import comparison_document
 from checkpoint_doctor.render.document import Document, LossChart, Table
 from checkpoint_doctor.render.html import render_html
 from checkpoint_doctor.render.terminal import error_text, render_text
 
 
-def comparison_lines():
-    trials = [Trial(name, "ok", peak_allocated_bytes=2**20, extra_allocated_bytes=0) for name in ("fresh", "release")]
+def comparison_lines(closes_gap=False, were_named=False):
+    figures = {"peak_allocated_bytes": 2**20, "extra_allocated_bytes": 0, "removes_extra": closes_gap}
+    trials = [Trial(name, "ok", **figures) for name in ("fresh", "release")]
     trials += [Trial(name, "skipped", reason="needs a CUDA GPU") for name in ("to-cpu", "empty-cache")]
     result = Comparison(
         verdict="Verdict.", device="cpu", workload="w", trials=trials, recommended="release", fix="del x"
     )
-    return [line for line in render_text(comparison_document(result)).splitlines() if line]
+    return [line for line in render_text(comparison_document(result, were_named=were_named)).splitlines() if line]
 
 
 def test_the_fix_comes_straight_after_the_verdict():
@@ -24,6 +25,20 @@ def test_skipped_rows_share_one_line():
     assert [line for line in comparison_lines() if "to-cpu" in line] == [
         "Skipped: to-cpu, empty-cache (needs a CUDA GPU)."
     ]
+
+
+def test_once_the_gap_is_closed_only_skipped_rows_that_were_asked_for_are_named():
+    assert "to-cpu" not in " ".join(comparison_lines(closes_gap=True))
+    assert "to-cpu" in " ".join(comparison_lines(closes_gap=True, were_named=True))
+
+
+def test_many_entries_that_one_checkpoint_lacks_are_one_row():
+    names = ["step", *(f"optimizer.state.{number}.exp_avg" for number in range(40))]
+    result = CheckpointDiff(
+        paths=["a", "b"], differences=[CheckpointDifference(name, "only-a", a="1") for name in names]
+    )
+    rows = [line.split() for line in str(result).splitlines()[-2:]]
+    assert rows == [["step", "1"], ["optimizer.state.*", "40", "entries"]]
 
 
 def test_a_patch_that_was_saved_is_applied_by_its_name():
