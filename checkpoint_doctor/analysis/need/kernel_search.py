@@ -7,7 +7,7 @@ It then frees the workspace and empties the cache (Conv_v8.cpp). So no run fails
 from collections import defaultdict
 from dataclasses import dataclass, replace
 
-from ...recording.events import Step
+from ...recording.events import Split, Step
 from ...recording.memory_events import ACTIVATIONS, EVALUATION, FIRST_STEP, SAVE, STARTUP, STEPPED, TRAINING, Ledger
 from ...recording.reader import Process
 from ..allocator import Requests, Trace
@@ -101,8 +101,24 @@ def lowered(process: Process, trace: Trace, recorded: Requests, needed: Requests
         _without_activations(ledger) if was.get(ledger.span) != now.get(ledger.span) else ledger
         for ledger in process.all(Ledger)
     ]
+    by_number = {step.step: step for step in steps if step.step <= traced}
+    splits = [
+        _at_peaks_of(by_number[item.step], item) if item.step in by_number else item for item in process.all(Split)
+    ]
     largest = max(trace.events[position].nbytes for position in workspaces(trace))
-    return WithoutSearch({**process.events, Step: [*steps], Ledger: [*ledgers]}, process.machine, largest)
+    events = process.events | {Step: [*steps], Ledger: [*ledgers], Split: [*splits]}
+    return WithoutSearch(events, process.machine, largest)
+
+
+def _at_peaks_of(step: Step, split: Split) -> Split:
+    """Activations are what is left of a pass's peak beside the named tensors, so the workspace was among them."""
+
+    def lower(sizes: dict[str, int], peak: int | None) -> dict[str, int]:
+        excess = 0 if peak is None else min(sum(sizes.values()) - peak, sizes.get(ACTIVATIONS, 0))
+        return sizes | {ACTIVATIONS: sizes[ACTIVATIONS] - excess} if excess > 0 else sizes
+
+    splits = {phase: lower(sizes, step.phases.get(phase)) for phase, sizes in split.splits.items()}
+    return replace(split, splits=splits, peak_reserved_bytes=step.peak_reserved_bytes)
 
 
 def _by_span(steps: list[Step], traced: int) -> dict[str, int | None]:

@@ -9,7 +9,7 @@ from ...base.results import AllocatorView
 from ...base.text import first_sentences, format_size
 from ...recording.events import Load, Step
 from ...recording.memory_events import LOAD_BEGAN, LOAD_ENDED, AllocatorTrace
-from ...recording.reader import Process
+from ...recording.reader import Process, Recording
 from .. import allocator
 from ..processes import checkpoint_loads, evaluations_peak, highest, noticeable_bytes, steps_done, steps_peak
 from .kernel_search import WithoutSearch, lowered, may_search, workspaces
@@ -79,6 +79,10 @@ def without_search(process: Process) -> Process:
     if isinstance(checked, str) or checked.needed is checked.recorded:
         return process
     return lowered(process, checked.trace, checked.recorded, checked.needed, checked.need.reserved_bytes)
+
+
+def without_searches(recording: Recording) -> Recording:
+    return replace(recording, processes=list(map(without_search, recording.processes)))
 
 
 def search_notes(process: Process, left_out_of: str) -> list[str]:

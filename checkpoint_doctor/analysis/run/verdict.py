@@ -16,7 +16,7 @@ from ..growth import findings as growth_findings
 from ..growth.held import largest_holder
 from ..growth.trends import ENOUGH_STEPS
 from ..load_findings import Resume, load_findings
-from ..need.replayed import search_notes, without_search
+from ..need.replayed import search_notes, without_searches
 from ..processes import checkpoint_loads, node_host_peak, noticeable_bytes, over_ranks, training_processes
 from . import evaluation_findings, need, training_findings
 from .killed import killed_while_loading
@@ -36,6 +36,7 @@ _STANDS_OUT = 1.25
 
 
 def diagnose_run(recording: Recording) -> RunReport:
+    recording = without_searches(recording)
     processes = training_processes(recording)
     ranks = [summarise(process) for process in processes]
     ending, setup = recording.ending or Ending(status=None), recording.last(Setup)
@@ -49,7 +50,7 @@ def diagnose_run(recording: Recording) -> RunReport:
         environment=dict(setup.environment) if setup else {},
     )
     by_rank = [(rank.rank, _checked(process, rank)) for process, rank in zip(processes, ranks, strict=True)]
-    findings = load_findings([Resume(RunPair(without_search(process))) for process in processes])
+    findings = load_findings([Resume(RunPair(process)) for process in processes])
     findings += [*over_ranks(by_rank), *training_findings.rank_imbalance(ranks)]
     if setup and ranks and ranks[0].batch_size:
         result.global_batch_size = _global_batch(ranks, setup.world_size)
@@ -64,15 +65,14 @@ def diagnose_run(recording: Recording) -> RunReport:
     elif killed := killed_while_loading(recording):
         findings.append(killed)
     elif not any(rank.steps for rank in ranks) and not any(item.code in _END_A_RUN for item in findings):
-        # The probe was in a process that loaded, so how the command is started is not the reason.
-        advice = "Mend the script's own error first." if status and processes else NO_STEP_ADVICE
+        advice = "Mend the script's own error first." if status else NO_STEP_ADVICE
         findings.append(finding("nothing-recorded", "No optimizer step was seen.", advice))
     # Lost state spoils the run, while a memory finding only makes it larger.
     result.findings = sorted(
         by_importance(findings), key=lambda item: (-SEVERITY_ORDER[item.severity], item.code != _STATE_LOST)
     )
     result.notes = _notes(ranks) + limits_of_the_measurement(processes, ranks)
-    result.notes += [note for process in processes[:1] for note in search_notes(process, "the need")]
+    result.notes += [note for process in processes[:1] for note in search_notes(process, "the peaks and the need")]
     result.verdict = _verdict(result, recording)
     return result
 

@@ -201,9 +201,9 @@ def _cache_notes(fresh: Trial, resumes: list[Trial]) -> list[str]:
     def cached(trial: Trial) -> int:
         return (trial.reserved_after_load_bytes or 0) - (trial.allocated_after_load_bytes or 0)
 
-    if fresh.allocated_after_load_bytes is None:
+    if fresh.allocated_after_load_bytes is None or fresh.reserved_after_load_bytes is None:
         return []
-    for trial in resumes:
+    for trial in (trial for trial in resumes if trial.reserved_after_load_bytes is not None):
         extra = cached(trial) - cached(fresh)
         if extra > max(tolerance(fresh), fresh.allocated_after_load_bytes // 4):
             return [

@@ -7,6 +7,7 @@ from ...analysis.config_diff import RunPair
 from ...analysis.load_findings import change_findings
 from ...analysis.memory_diff.shares import Peaks, Share, shares_between
 from ...analysis.memory_diff.subtraction import ledger_of, peaks_of
+from ...analysis.need.replayed import without_searches
 from ...analysis.processes import (
     batch_shapes,
     by_rank,
@@ -53,6 +54,7 @@ def _fullest(recording: Recording, report: RunReport) -> tuple[Process, Rank]:
 
 
 def diagnose_pair(first: Recording, second: Recording) -> Diff:
+    first, second = without_searches(first), without_searches(second)
     reports = [diagnose_run(first), diagnose_run(second)]
     (process_a, a), (process_b, b) = _fullest(first, reports[0]), _fullest(second, reports[1])
     settings_a, settings_b = _settings(process_a, a), _settings(process_b, b)

@@ -92,8 +92,9 @@ def _host(result: RunReport) -> list[Block]:
     if not result.node_host_peak_bytes:
         return []
     parts = []
-    if len(result.ranks) > 1:
-        parts.append(f"up to {format_size(max(rank.host_peak_bytes or 0 for rank in result.ranks))} in each rank")
+    in_a_rank = max(rank.host_peak_bytes or 0 for rank in result.ranks)
+    if len(result.ranks) > 1 and in_a_rank < result.node_host_peak_bytes:
+        parts.append(f"up to {format_size(in_a_rank)} in each rank")
     if workers := max(rank.workers_peak_bytes or 0 for rank in result.ranks):
         each = "up to {} in a rank's" if len(result.ranks) > 1 else "{} in the"
         parts.append(f"{each.format(format_size(workers))} data loader's workers")

@@ -1,5 +1,6 @@
 """A first step that peaks above the others: by cuDNN's search for kernels, or by other work that is done once."""
 
+import copy
 import json
 import lzma
 from dataclasses import replace
@@ -20,7 +21,8 @@ from checkpoint_doctor.analysis.run.verdict import diagnose_run
 from checkpoint_doctor.base.results import Trial
 from checkpoint_doctor.commands.compare_resume.evidence import Evidence, forecast_from, measure_command
 from checkpoint_doctor.commands.compare_resume.verdict import judge
-from checkpoint_doctor.recording.events import Step
+from checkpoint_doctor.commands.diff.recordings import diagnose_pair
+from checkpoint_doctor.recording.events import Split, Step
 from checkpoint_doctor.recording.memory_events import AllocatorTrace, Entry, Ledger
 from checkpoint_doctor.recording.reader import read_recording
 
@@ -54,6 +56,9 @@ def add_search(process, benchmark=True):
     first, before = process.all(Step)[0], allocator.segments_at(trace, at)
     first.peak_allocated_bytes = first.phases["forward"] = sum(one.used_bytes for one in before) + WORKSPACE
     first.peak_reserved_bytes = sum(one.nbytes for one in before) + WORKSPACE
+    split = process.all(Split)[0]
+    split.splits["forward"]["activations"] += first.phases["forward"] - sum(split.splits["forward"].values())
+    split.peak_reserved_bytes = first.peak_reserved_bytes
 
 
 def against_its_forecast(process):
@@ -73,13 +78,21 @@ def test_a_search_is_no_need_and_hides_no_extra(kept):
         assert one.peak_allocated_bytes == pytest.approx(other.peak_allocated_bytes, abs=MIB)
 
 
-def test_watch_leaves_a_search_out_of_the_need_and_says_so(kept):
+def test_watch_leaves_a_search_out_of_the_peaks_and_the_need_and_says_so(kept):
     plain = diagnose_run(a_recording(kept))
     add_search(kept)
     searched = diagnose_run(a_recording(kept))
-    assert searched.ranks[0].needed_bytes == plain.ranks[0].needed_bytes
-    assert searched.findings[0] == plain.findings[0]
+    assert (searched.verdict, searched.findings) == (plain.verdict, plain.findings)
+    for figure in ("needed_bytes", "peak_allocated_bytes", "peak_reserved_bytes", "highest_bytes", "categories"):
+        assert getattr(searched.ranks[0], figure) == getattr(plain.ranks[0], figure)
     assert "took up to 35.16 GiB" in searched.notes[-1]
+
+
+def test_diff_charges_no_run_with_a_search(kept):
+    plain = copy.deepcopy(kept)
+    add_search(kept)
+    result = diagnose_pair(a_recording(plain), a_recording(kept))
+    assert result.causes == [] and "The runs allocate the same memory" in result.verdict
 
 
 def test_without_cudnn_benchmark_the_same_request_is_needed(kept):

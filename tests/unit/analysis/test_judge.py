@@ -59,6 +59,13 @@ def test_a_healthy_resume_needs_no_fix():
     assert result.verdict.startswith("No problem found")
 
 
+@pytest.mark.parametrize(("reserved", "is_noted"), [((None, None), False), ((10 * MIB, 30 * MIB), True)])
+def test_only_a_gpu_keeps_a_deleted_dict_in_its_cache(reserved, is_noted):
+    fresh, deleted = ({"allocated_after_load_bytes": 10 * MIB, "reserved_after_load_bytes": one} for one in reserved)
+    result = judged(row("skipped", status="skipped"), row("del", **deleted), fresh=row("fresh", **fresh))
+    assert any("allocator's cache" in note for note in result.notes) is is_noted
+
+
 @pytest.mark.parametrize("extra", [0, 9 * MIB])
 def test_the_verdict_names_each_object_that_lost_state(extra):
     lost = [Finding("state-lost", "warning", f"`{name}` begins anew.", "", holder=name) for name in ("critic", "actor")]

@@ -90,7 +90,7 @@ def test_a_resumed_run_gets_no_forecast():
 def test_a_peak_after_the_traced_steps_gives_no_need():
     _, rank = fresh_transformer(*steps(9, lambda step: {"peak": step * 100 * MIB}))
     assert rank.needed_bytes is None
-    assert "peaked after the first 3 steps" in rank.not_replayed
+    assert "peaked after step 3" in rank.not_replayed
 
 
 @pytest.mark.parametrize("traced", [AllocatorTrace(trace="damaged"), AllocatorTrace(trace=None, problem="No history")])
