@@ -16,8 +16,10 @@ from .memory_limit import MemoryLimit
 from .recorder.call_stacks import CallStacks
 from .recorder.observer import Observer
 from .recorder.recorder import Recorder
-from .state.check_runs import check_tracker
+from .state.fresh import FreshTracker, LateSaveTracker
 from .state.load_check import LoadCheck, ResumeAlone
+from .state.resumed import ResumedTracker
+from .state.shared_folder import SharedFolder
 from .state.tracker import StateTracker
 from .state.watched import WatchedTracker
 from .torch_internals import allocator_stats, when_cuda_starts
@@ -68,4 +70,11 @@ def _memory_observers(plan: ProbePlan) -> list[ObserverMaker]:
 
 
 def _tracker(recorder: Recorder, notify: Callable[..., None]) -> StateTracker:
-    return check_tracker(recorder, notify) if recorder.plan.check_resume else WatchedTracker(recorder)
+    check, overlay = recorder.plan.check_resume, recorder.plan.overlay
+    if check is None:
+        return WatchedTracker(recorder)
+    assert overlay is not None, "each run of check-resume is a trial"
+    shared = SharedFolder(check.folder, overlay)
+    if not check.is_fresh:
+        return ResumedTracker(recorder, check, shared, notify)
+    return (LateSaveTracker if check.copied_after else FreshTracker)(recorder, check, shared)

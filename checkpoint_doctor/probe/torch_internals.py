@@ -65,6 +65,12 @@ def dataset_of(loader_iterator: object) -> object:
     return vars(loader_iterator).get("_dataset")
 
 
+def batches_of_workers(iterator: object) -> tuple[int, int] | None:
+    """How many its workers have handed out, and how many more they were asked for. None where it has no workers."""
+    counts = vars(iterator)
+    return (counts["_rcvd_idx"], counts["_send_idx"] - counts["_rcvd_idx"]) if "_send_idx" in counts else None
+
+
 def has_context(device: int) -> bool:
     return bool(untyped._C._cuda_hasPrimaryContext(device))
 

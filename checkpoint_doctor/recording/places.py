@@ -8,11 +8,12 @@ import os
 import re
 import sys
 import traceback
-from collections.abc import Iterable, Iterator, Sequence
-from types import FrameType
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from .. import __path__ as _package_path
+from ..base.frames import frames
+from ..base.host import distributed_rank
 from .events import Place
 
 PACKAGE_FOLDER = os.path.abspath(_package_path[0])
@@ -62,13 +63,6 @@ def _is_install_target(folder: str) -> bool:
     return not os.path.join(os.getcwd(), "").startswith(folder) and bool(glob.glob("*.dist-info", root_dir=folder))
 
 
-def frames(frame: FrameType | None = None) -> Iterator[FrameType]:
-    frame = frame or sys._getframe(1)
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
-
-
 def _cell_name(filename: str) -> str | None:
     """A notebook keeps each cell's code under a file name that tells its user nothing."""
     shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
@@ -106,6 +100,15 @@ def first_users(lines: Iterable[Line]) -> Line | None:
     return next(users, None) or next(outside_torch, None)
 
 
+def users_label(lines: Iterable[Line]) -> str | None:
+    place = first_users(lines)
+    return label(*place) if place else None
+
+
+def place_at(filename: str, line: int, via: str | None = None) -> Place:
+    return Place(location=label(filename, line), source=linecache.getline(filename, line).strip()[:300], via=via)
+
+
 def running_lines(error: BaseException | None = None) -> list[Line]:
     """From the innermost outwards. With an error, they begin where that was raised."""
     raised_in = reversed(list(traceback.walk_tb(error.__traceback__))) if error else ()
@@ -121,7 +124,7 @@ def here(error: BaseException | None = None) -> Place:
         return Place()
     packages = [_package(filename) for filename, _ in lines[: lines.index(place)]]
     via = next((name for name in reversed(packages) if name not in (None, "torch", "safetensors")), None)
-    return Place(location=label(*place), source=linecache.getline(*place).strip()[:300], via=via)
+    return place_at(*place, via)
 
 
 class Origin(NamedTuple):
@@ -153,9 +156,8 @@ class RankOf(NamedTuple):
 
 
 def rank_of_process() -> RankOf:
-    distributed = sys.modules.get("torch.distributed")
-    if distributed and distributed.is_available() and distributed.is_initialized():
-        return RankOf(distributed.get_rank(), distributed.get_world_size())
+    if in_group := distributed_rank():
+        return RankOf(*in_group)
     by_srun = ["SLURM_PROCID"] if os.environ.get("SLURM_STEP_NUM_TASKS", "1") != "1" else []
     rank = next(filter(None, map(os.environ.get, ["RANK", "OMPI_COMM_WORLD_RANK", *by_srun, "LOCAL_RANK"])), "")
     return RankOf(int(rank) if rank.isdecimal() else 0, 1)

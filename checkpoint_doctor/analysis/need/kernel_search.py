@@ -106,8 +106,9 @@ def lowered(process: Process, trace: Trace, recorded: Requests, needed: Requests
         _at_peaks_of(by_number[item.step], item) if item.step in by_number else item for item in process.all(Split)
     ]
     largest = max(trace.events[position].nbytes for position in workspaces(trace))
-    events = process.events | {Step: [*steps], Ledger: [*ledgers], Split: [*splits]}
-    return WithoutSearch(events, process.machine, largest)
+    return WithoutSearch(
+        {**process.events, Step: [*steps], Ledger: [*ledgers], Split: [*splits]}, process.machine, largest
+    )
 
 
 def _at_peaks_of(step: Step, split: Split) -> Split:

@@ -1,4 +1,4 @@
-"""Wraps the calls that only the state's tracker needs to see: saves, a scaler's steps and file accesses."""
+"""Wraps the calls that only the state's tracker needs to see: saves, loaders, a scaler's steps and file accesses."""
 
 import functools
 from typing import TYPE_CHECKING, Any
@@ -84,6 +84,16 @@ def generator_setter(probe: Probe, original: Function) -> Function:
             probe.notify(probe.tracker.generator_set)
 
     return set_state
+
+
+def loader_made(probe: Probe, original: Function) -> Function:
+    @functools.wraps(original)
+    def init(loader: object, /, *args: object, **options: object) -> None:
+        original(loader, *args, **options)
+        if probe.tracker:
+            probe.call(probe.tracker.loader_made, loader)
+
+    return init
 
 
 def next_indices(probe: Probe, original: Function) -> Function:

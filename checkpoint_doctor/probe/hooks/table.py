@@ -11,7 +11,6 @@ from . import load_calls as loads
 from . import save_calls as saves
 from . import state_calls as state
 from . import training_calls as training
-from .loader_calls import loader_made
 from .probe import Probe
 
 
@@ -68,8 +67,8 @@ FOLLOWING_STATE = (
 BOTH_RUNS = (
     Hook("torch:utils.data.dataloader._BaseDataLoaderIter._next_index", state.next_indices),
     Hook("torch:utils.data.dataloader._BaseDataLoaderIter.__next__", state.next_batch),
-    Hook("torch:utils.data.DataLoader.__init__", loader_made),
-    Hook("torchdata.stateful_dataloader.stateful_dataloader:StatefulDataLoader.__init__", loader_made),
+    Hook("torch:utils.data.DataLoader.__init__", state.loader_made),
+    Hook("torchdata.stateful_dataloader.stateful_dataloader:StatefulDataLoader.__init__", state.loader_made),
 )
 FRESH_RUN = (
     *BOTH_RUNS,

@@ -15,7 +15,8 @@ import types
 from collections import Counter
 from collections.abc import Iterable
 
-from ...recording.places import first_users, frames, is_users, label
+from ...base.frames import frames
+from ...recording.places import Line, first_users, is_users, label, users_label
 from .. import budgets
 from ..objects.edges import is_tensor
 from ..objects.search import Slot
@@ -27,9 +28,9 @@ Kind = type | types.CodeType
 
 def allocated_at(allocations: Iterable[Allocation]) -> str | None:
     """The line that made most of these bytes."""
-    sizes: Counter[tuple[str, int]] = Counter()
+    sizes: Counter[Line] = Counter()
     for allocation in sorted(allocations, key=lambda allocation: -allocation.nbytes)[: budgets.LOOKED_UP_ALLOCATIONS]:
-        if place := first_users((frame.filename, frame.line) for frame in allocation.stack):
+        if place := first_users(allocation.stack):
             sizes[place] += allocation.nbytes
     return label(*sizes.most_common(1)[0][0]) if sizes else None
 
@@ -118,8 +119,7 @@ class AllocationSites:
 
 
 def _users_line(trace: tracemalloc.Traceback) -> str | None:
-    place = first_users((frame.filename, frame.lineno) for frame in reversed(trace))
-    return label(*place) if place else None
+    return users_label((frame.filename, frame.lineno) for frame in reversed(trace))
 
 
 def _commonest_line(traces: Iterable[tracemalloc.Traceback | None]) -> str | None:

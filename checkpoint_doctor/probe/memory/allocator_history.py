@@ -12,13 +12,18 @@ from ...analysis.allocator.settings import SMALL_REQUEST, SMALL_SEGMENT
 from ...base.errors import CheckpointError
 from ...base.text import first_sentences
 from ...recording.memory_events import AllocatorTrace
-from ...recording.places import first_users, label
+from ...recording.places import users_label
+from ...recording.plan import FIRST_STEPS, ProbePlan
 from .. import budgets
 from ..meters import memory_limit
 from ..tensors import storages_of, tensors_in
 from ..torch_internals import allocation_snapshot, when_a_request_fails
 
 _record = torch.cuda.memory._record_memory_history
+
+
+def last_step_with_history(plan: ProbePlan) -> int:
+    return plan.steps if plan.steps and plan.steps <= budgets.STEPS_WITH_HISTORY else FIRST_STEPS
 
 
 def event_counts() -> list[int]:
@@ -153,5 +158,4 @@ def _addresses(tensors: Iterable[torch.Tensor]) -> list[int]:
 
 
 def _users_line(frames: list[allocator.Record]) -> str | None:
-    place = first_users((str(frame["filename"]), int(str(frame["line"]))) for frame in frames)
-    return label(*place) if place else None
+    return users_label((str(frame["filename"]), int(str(frame["line"]))) for frame in frames)

@@ -199,8 +199,7 @@ class CensusTaker:
                     rows[name].repeated_bytes = round(repeated_share(holdings[name].values) * rows[name].host_bytes)
         largest = max(rows, key=lambda name: rows[name].bytes, default=None)
         if largest is not None and largest not in self._grew | self._growing:
-            storages = holdings[largest].storages.values()
-            rows[largest].made_at = allocated_at(filter(None, map(self.counter.allocation_of, storages)))
+            rows[largest].made_at = allocated_at(self.counter.allocations_of(holdings[largest].storages.values()))
         self._sizes = {name: size for name, size in sizes.items() if not rows[name].is_partial}
         grew = self._grew | self._growing
         ranked = sorted(rows, key=lambda name: (name not in grew, -sizes[name][0] - 500 * sizes[name][1]))

@@ -126,7 +126,6 @@ OPERATORS = _Operators()
 class Frame(NamedTuple):
     filename: str
     line: int
-    function: str
 
 
 # Each frame's code, and the offset of the instruction that it was running. Lines are slow to look up.
@@ -137,8 +136,6 @@ RawStack = list[tuple[CodeType, int]]
 class Allocation:
     """One storage. This outlives it, and does not keep it alive."""
 
-    # The storage's id, which another may have once it is freed.
-    key: int
     nbytes: int
     # Gives the storage, or None once it is freed.
     storage: "weakref.ref[torch.UntypedStorage]"
@@ -150,11 +147,8 @@ class Allocation:
     @property
     def stack(self) -> list[Frame]:
         """Innermost first, without the probe's frames. Empty for a storage that was found, and not seen being made."""
-        return [
-            Frame(code.co_filename, _line_at(code, offset), code.co_name)
-            for code, offset in self.raw_stack
-            if not is_ours(code.co_filename)
-        ]
+        frames = (Frame(code.co_filename, _line_at(code, offset)) for code, offset in self.raw_stack)
+        return [frame for frame in frames if not is_ours(frame.filename)]
 
 
 # Each lookup goes through the function's whole table, and thousands of stacks share the same few frames.
@@ -183,8 +177,7 @@ class HighestPoint:
 
     def reset(self) -> None:
         """Makes the present the highest point."""
-        self.nbytes, self.phase = self._counter.allocated, self._counter.phase
-        self._newest = self._counter.made
+        self.nbytes, self._newest = self._counter.allocated, self._counter.made
         self._freed_since.clear()
 
     def note_freed(self, allocation: Allocation) -> None:
@@ -212,6 +205,10 @@ class StorageCounter:
 
     def allocation_of(self, storage: torch.UntypedStorage) -> Allocation | None:
         return self._live.get(id(storage))
+
+    def allocations_of(self, storages: Iterable[torch.UntypedStorage]) -> list[Allocation]:
+        """Of those that it has been shown."""
+        return list(filter(None, map(self.allocation_of, storages)))
 
     def follow_peak(self) -> HighestPoint:
         """What it gives is kept up to date from now on."""
@@ -245,7 +242,7 @@ class StorageCounter:
         self.made += 1
         self.allocated += nbytes
         reference = weakref.ref(storage, lambda _: self._freed(key))
-        self._live[key] = Allocation(key, nbytes, reference, self.made, self.phase, stack)
+        self._live[key] = Allocation(nbytes, reference, self.made, self.phase, stack)
 
     def _freed(self, key: int) -> None:
         if allocation := self._live.pop(key, None):

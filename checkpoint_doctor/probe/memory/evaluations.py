@@ -8,7 +8,7 @@ from ...recording.memory_events import EvaluationBatches
 from ...recording.places import here
 from .. import budgets
 from ..objects.graph import Graphs
-from ..objects.storages import Held, known_storages
+from ..objects.storages import known_storages
 from ..recorder.phases import EVALUATION, Phases
 from ..recorder.settings import first_shape
 from .allocation_sites import allocated_at, stored_at
@@ -62,9 +62,7 @@ class Evaluations:
         if self._searched_at and name is not None and rises[name] > 0:
             event.holder, event.description, event.bytes = held[name].slot.name, name, sizes[name]
             event.bytes_a_batch = rises[name] // (event.batches - self._searched_at)
-            event.stored_at = stored_at(held[name].slot) or self._allocated_at(held[name])
+            allocations = self.phases.counter.allocations_of(held[name].storages.values())
+            event.stored_at = stored_at(held[name].slot) or allocated_at(allocations)
             self.write(event)
         self._searched_at, self._sizes = event.batches, sizes
-
-    def _allocated_at(self, held: Held) -> str | None:
-        return allocated_at(filter(None, map(self.phases.counter.allocation_of, held.storages.values())))

@@ -6,8 +6,6 @@ import threading
 import time
 from collections.abc import Callable
 
-import torch
-
 from ...base.text import MIB
 from ...recording.events import Event
 from ...recording.memory_events import HostPeak, LoadHost, Loading, Workers
@@ -17,7 +15,7 @@ from ..meters import host_memory, private_bytes
 from ..objects.edges import length_of
 from ..objects.search import contents, nearest_name
 from ..objects.training import Training
-from ..recorder.observer import Observer
+from ..recorder.observer import Observer, Target
 from ..torch_internals import dataset_of, worker_pids
 
 # Workers that have grown this much each are worth a search for the data set.
@@ -79,7 +77,7 @@ class HostWatch(Observer):
             self.write(LoadHost(load=number, anonymous_bytes=now - self._before_load))
         self._before_load = None
 
-    def state_loaded(self, target: torch.nn.Module | torch.optim.Optimizer, state: object) -> None:
+    def state_loaded(self, target: Target, state: object) -> None:
         self._end_load()
         self._note_present(MIB)
 

@@ -22,9 +22,10 @@ from ...recording.plan import FIRST_STEPS
 from .. import budgets
 from ..objects.models import gradients_of, parameters_of, state_storages
 from ..objects.storages import Label, StorageTable
-from ..recorder.observer import Observer
+from ..recorder.observer import Observer, Target
 from ..recorder.recorder import Recorder
 from ..tensors import Storages
+from .allocator_history import last_step_with_history
 from .ledger_labels import ledger_table
 from .peaks import Block, CpuHistory, CudaHistory, span_of
 
@@ -35,8 +36,7 @@ _GROWTH = 1.1
 class LedgerObserver(Observer):
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        last_step = recorder.plan.steps
-        self._last_step = last_step if last_step and last_step <= budgets.STEPS_WITH_HISTORY else FIRST_STEPS
+        self._last_step = last_step_with_history(recorder.plan)
         # Which device trains is not known until the first forward pass. Empty once the first steps are done.
         self._histories: dict[str, CpuHistory | CudaHistory] = {
             "cpu": CpuHistory(recorder.phases.counter),
@@ -46,7 +46,6 @@ class LedgerObserver(Observer):
         self._other_searches = 0
         self._has_run_out = False
         self._allocated_at_ledger = 0
-        recorder.loads.before_optimizer_loads.append(self._optimizer_loading)
 
     def entered(self, phase: str) -> None:
         left, self._phase = self._phase, phase
@@ -64,11 +63,11 @@ class LedgerObserver(Observer):
             if file.is_checkpoint:
                 self._label_as(CHECKPOINT, file.alive())
 
-    def _optimizer_loading(self, optimizer: torch.optim.Optimizer) -> None:
-        if self._histories:
-            self._label_as(OPTIMIZER_STATE, state_storages(optimizer))
+    def state_loading(self, target: Target) -> None:
+        if self._histories and isinstance(target, torch.optim.Optimizer):
+            self._label_as(OPTIMIZER_STATE, state_storages(target))
 
-    def state_loaded(self, target: torch.nn.Module | torch.optim.Optimizer, state: object) -> None:
+    def state_loaded(self, target: Target, state: object) -> None:
         # Half are left for the end of start-up and for evaluations.
         if self._other_searches < budgets.LEDGER_SEARCHES // 2:
             self._search_if_allowed()

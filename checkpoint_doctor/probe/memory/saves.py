@@ -41,7 +41,7 @@ class Saves:
         peak_before = phases.peaks.get(SAVE, 0)
         added = max(before, peak_before) - bytes_on(known.storages.values(), phases.device) - phases.standing
         copied = max(0, min(unknown_bytes, added))
-        allocations = list(filter(None, map(phases.counter.allocation_of, unknown))) if copied else []
+        allocations = phases.counter.allocations_of(unknown) if copied else []
 
         def end() -> None:
             # The copies are still alive, so the phase then lasts until the next one begins.

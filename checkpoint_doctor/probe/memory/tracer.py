@@ -4,20 +4,17 @@ import torch
 
 from ...recording.memory_events import LOAD_BEGAN, LOAD_ENDED, STEPPED
 from ...recording.places import here
-from ...recording.plan import FIRST_STEPS
-from .. import budgets
 from ..objects.models import state_entries
 from ..recorder.observer import Observer
 from ..recorder.phases import EVALUATION
 from ..recorder.recorder import Recorder
-from .allocator_history import History
+from .allocator_history import History, last_step_with_history
 
 
 class Tracer(Observer):
     def __init__(self, recorder: Recorder, history: History) -> None:
         self.recorder, self.history = recorder, history
-        last_step = recorder.plan.steps
-        self._last_step = last_step if last_step and last_step <= budgets.STEPS_WITH_HISTORY else FIRST_STEPS
+        self._last_step = last_step_with_history(recorder.plan)
         self._is_written = False
         self._evaluation_location: str | None = None
 

@@ -27,7 +27,7 @@ from ..objects.models import (
     stepped_by,
     wholes_of,
 )
-from ..recorder.observer import Observer
+from ..recorder.observer import Observer, Target
 from ..recorder.recorder import Recorder
 from ..tensors import bytes_of, storages_of, tensors_in
 from ..torch_internals import modules_in
@@ -193,25 +193,24 @@ class TrainingConfigObserver(Observer):
         self._settings_before: Groups | None = None
         self._state_before: list[tuple[weakref.ref[torch.UntypedStorage], int]] = []
         self._is_done = False
-        recorder.loads.before_optimizer_loads.append(self._optimizer_loading)
 
     def forward(self, module: torch.nn.Module, inputs: object) -> None:
         if not self._is_done and torch.is_grad_enabled():
             self._running[id(module)] = module
 
-    def _optimizer_loading(self, optimizer: torch.optim.Optimizer) -> None:
-        if self._is_done or self._loads >= budgets.OPTIMIZER_LOADS:
+    def state_loading(self, target: Target) -> None:
+        if not isinstance(target, torch.optim.Optimizer) or self._is_done or self._loads >= budgets.OPTIMIZER_LOADS:
             return
         self._loads += 1
-        self._settings_before = group_settings(optimizer)
-        devices = {param.device for param in parameters_of(optimizer)}
-        on_device = [storage for storage in state_storages(optimizer).values() if storage.device in devices]
+        self._settings_before = group_settings(target)
+        devices = {param.device for param in parameters_of(target)}
+        on_device = [storage for storage in state_storages(target).values() if storage.device in devices]
         self._state_before = [(weakref.ref(storage), storage.nbytes()) for storage in on_device]
         # The load may raise, and then its parameters are the likely reason.
-        self._recorder.training.add(optimizer)
+        self._recorder.training.add(target)
         self._write()
 
-    def state_loaded(self, target: torch.nn.Module | torch.optim.Optimizer, state: object) -> None:
+    def state_loaded(self, target: Target, state: object) -> None:
         if self._settings_before is None or not isinstance(target, torch.optim.Optimizer):
             return
         kept = state_storages(target)

@@ -14,7 +14,7 @@ from ...recording.plan import FIRST_STEPS
 from .. import budgets
 from ..objects.models import has_gradient, named_parameters, parameters_in, parameters_of, state_items, stepped_by
 from ..objects.search import Search, Slot
-from ..recorder.observer import Observer
+from ..recorder.observer import Observer, Target
 from ..recorder.phases import BACKWARD
 from ..recorder.recorder import Recorder
 from ..tensors import bytes_of, distinct_storages
@@ -158,7 +158,7 @@ class UnusedStateObserver(Observer):
         self._recorder = recorder
         self._loaded: list[_Loaded] = []
 
-    def state_loaded(self, target: torch.nn.Module | torch.optim.Optimizer, state: object) -> None:
+    def state_loaded(self, target: Target, state: object) -> None:
         self._recorder.training.began_empty.pop(id(target), None)
         if (
             not isinstance(target, torch.optim.Optimizer)

@@ -18,7 +18,8 @@ from typing import Any
 import torch
 
 from ...base.collector import collector_paused
-from ...recording.places import frames, is_ours, is_users
+from ...base.frames import frames, variables_of
+from ...recording.places import is_ours, is_users
 from .. import budgets
 from .edges import ATTRIBUTE, INSIDE, ITEM, SCALARS, edges, is_bare_tensor, is_skipped, is_tensor, items_of, length_of
 
@@ -146,16 +147,6 @@ def leads_to(container: object, wanted: Callable[[object], bool]) -> bool:
     return any(wanted(slot.value) for slot in contents(sample, budgets.TRIED_OBJECTS, items_to_follow) if slot.parent)
 
 
-def _locals_of(frame: types.FrameType) -> dict[str, object]:
-    snapshot = frame.f_locals
-    variables = dict(snapshot)
-    # Before Python 3.13 the frame keeps that snapshot, which would outlive the script's own `del`.
-    # A fourth reference means that the script holds it too, from locals().
-    if type(snapshot) is dict and sys.getrefcount(snapshot) <= 3:
-        snapshot.clear()
-    return variables
-
-
 def _modules(users: bool) -> Iterator[tuple[str, dict[str, object]]]:
     """The names and globals of the user's own modules, or else of the libraries."""
     for name in [name for name in list(sys.modules) if not users or name not in _library_names]:
@@ -197,7 +188,7 @@ def roots(everywhere: bool) -> Iterator[Slot]:
                 function = frame.f_code.co_name
                 # A library's wrapper has these only to pass them on.
                 passed = () if users else inspect.getargs(frame.f_code)[1:]
-                for key, value in _locals_of(frame).items():
+                for key, value in variables_of(frame).items():
                     if key not in passed:
                         yield Slot(value, key, VARIABLE, None, function)
 

@@ -34,6 +34,10 @@ class Training:
         self.add(optimizer)
         self.stepping[id(optimizer)] = optimizer
 
+    def stepping_groups(self) -> set[int]:
+        """By id."""
+        return {id(group) for optimizer in self.stepping.values() for group in optimizer.param_groups}
+
     def add(self, seen: torch.nn.Module | torch.optim.Optimizer) -> None:
         if isinstance(seen, torch.nn.Module):
             self.modules[id(seen)] = seen

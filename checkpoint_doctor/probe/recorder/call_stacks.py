@@ -4,8 +4,9 @@ import os
 import sys
 from types import ModuleType
 
+from ...base.frames import frames
 from ...recording.events import CallStack, SourceLine
-from ...recording.places import frames, here, is_users
+from ...recording.places import here, is_users
 from .. import budgets
 from .observer import Observer
 from .phases import BACKWARD

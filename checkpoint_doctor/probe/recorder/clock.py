@@ -31,8 +31,6 @@ class StepClock:
         # Every optimizer's steps, skipped or not.
         self.updates = 0
         self.backward_passes = 0
-        # Whether a training pass has begun since the start or the resume.
-        self.is_training = False
         self.awaits_call = False
         self._stepping: weakref.ref[torch.optim.Optimizer] | None = None
         self._leader: weakref.ref[torch.optim.Optimizer] | None = None

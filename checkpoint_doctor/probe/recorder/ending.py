@@ -1,4 +1,4 @@
-"""Stopping a script from inside, and saving the allocator's snapshot."""
+"""How a run ends: stopped from inside or by an error, and with the allocator's snapshot."""
 
 import contextlib
 import gc
@@ -8,8 +8,11 @@ import sys
 import time
 from typing import NoReturn
 
+from ...base.text import clip
+from ...recording.places import here
 from ...recording.plan import SNAPSHOT, STOPPED, ProbePlan
 from ...recording.snapshots import write_snapshot
+from ...recording.state_events import Raised
 from ..torch_internals import allocation_snapshot
 
 _WAIT_FOR_LAUNCHER_SECONDS = 60
@@ -31,6 +34,11 @@ def stop(plan: ProbePlan) -> NoReturn:
         while plan.has_time_limit and os.path.exists(plan.signals):
             time.sleep(1)
     os._exit(0)
+
+
+def raised(error: BaseException) -> Raised:
+    message = " ".join(f"{type(error).__name__}: {error}".split())
+    return Raised(message=clip(message, 600), **vars(here(error)))
 
 
 def save_snapshot(plan: ProbePlan, rank: int) -> None:

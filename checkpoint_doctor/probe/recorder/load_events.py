@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -16,22 +16,16 @@ from ..objects.models import parameters_of
 from ..objects.storages import StorageTable, known_storages
 from ..tensors import tensors_in
 from .misfits import Misfits
-from .observer import Observer
+from .observer import Observer, Target
 from .phases import Phases
-
-if TYPE_CHECKING:
-    from ..state.load_check import LoadCheck
 
 
 class LoadRecorder:
     def __init__(self, write: Callable[[Event], None], phases: Phases, observers: list[Observer]) -> None:
         self.write, self.phases, self.files = write, phases, phases.files
         self.observers = observers
-        # Called with an optimizer whose load_state_dict is about to run.
-        self.before_optimizer_loads: list[Callable[[torch.optim.Optimizer], None]] = []
         self.misfits = Misfits(write, self.files, phases.training)
         observers.append(self.misfits)
-        self.check: LoadCheck | None = None
         # Of the distributed load that is under way.
         self.planner: Any = None
         self._state_loads = 0
@@ -49,9 +43,9 @@ class LoadRecorder:
         return file
 
     def read(self, file: LoadedFile, loaded: object, unread: Iterable[Iterable[object]] = ()) -> None:
-        """`loaded` has the values that the file gave. `unread` are the paths of those that were not asked for."""
-        if self.check:
-            self.check.read(file, loaded, [list(map(str, path)) for path in unread])
+        paths = [list(map(str, path)) for path in unread]
+        for observer in self.observers:
+            observer.file_read(file, loaded, paths)
 
     def failed(self, file: LoadedFile, error: BaseException) -> None:
         if self.planner:
@@ -90,20 +84,15 @@ class LoadRecorder:
         if origin.location == file.place.location and (origin.callers or origin.library):
             self.write(LoadOrigin(load=file.number, callers=list(origin.callers), library=list(origin.library)))
 
-    def state_loading(self, target: torch.nn.Module | torch.optim.Optimizer) -> None:
-        if self.check:
-            self.check.state_loading(target)
-        if isinstance(target, torch.optim.Optimizer):
-            for callback in self.before_optimizer_loads:
-                callback(target)
+    def state_loading(self, target: Target) -> None:
+        for observer in self.observers:
+            observer.state_loading(target)
 
-    def state_load_ended(self, target: object, state: object, outcome: object) -> None:
-        """`outcome` is what load_state_dict returned or raised."""
-        if self.check:
-            self.check.is_in_call = False
-        self.misfits.called(target, state, outcome)
+    def state_load_ended(self, target: Target, state: object, outcome: object) -> None:
+        for observer in self.observers:
+            observer.state_load_ended(target, state, outcome)
 
-    def state_loaded(self, target: torch.nn.Module | torch.optim.Optimizer, state: Any, seconds: float) -> None:
+    def state_loaded(self, target: Target, state: Any, seconds: float) -> None:
         self.phases.training.add(target)
         self._state_loads += 1
         if self._state_loads > budgets.STATE_LOADS:

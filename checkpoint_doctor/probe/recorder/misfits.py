@@ -21,7 +21,7 @@ from ..objects.models import stepped_by, tensors_by_key
 from ..objects.training import Training
 from ..state.samples import Sampler
 from ..state.values import is_tensor
-from .observer import Observer
+from .observer import Observer, Target
 
 _FOLLOWED_KEYS, _SHOWN_KEYS = 32, 20
 
@@ -31,7 +31,7 @@ class _Open:
     """A misfit that the script may yet put right."""
 
     event: Misfit
-    target: "weakref.ref[torch.nn.Module | torch.optim.Optimizer]"
+    target: "weakref.ref[Target]"
     # Some of the parameters that got nothing, each as the call left it.
     unfilled: list[tuple["weakref.ref[torch.Tensor]", Value]]
 
@@ -55,8 +55,7 @@ class Misfits(Observer):
         self._count = 0
         self._has_stepped = False
 
-    def called(self, target: Any, state: Any, outcome: object, place: Place | None = None) -> None:
-        """`outcome` is what load_state_dict returned or raised."""
+    def state_load_ended(self, target: Any, state: Any, outcome: object, place: Place | None = None) -> None:
         is_optimizer = isinstance(target, torch.optim.Optimizer)
         if (
             not isinstance(state, Mapping)
@@ -109,7 +108,7 @@ class Misfits(Observer):
             names = frame.f_code.co_varnames[:2] if frame.f_code.co_name == "load_state_dict" else ()
             given = [frame.f_locals.get(name) for name in names]
             if len(given) == 2 and issubclass(type(given[0]), torch.optim.Optimizer):
-                self.called(given[0], given[1], error, here(error))
+                self.state_load_ended(given[0], given[1], error, here(error))
                 return
 
 

@@ -2,6 +2,11 @@
 
 import torch
 
+from ..objects.checkpoints import LoadedFile
+
+# What load_state_dict is called on.
+Target = torch.nn.Module | torch.optim.Optimizer
+
 
 class Observer:
     """The recorder calls these as the script runs, always inside `Probe.call`. Each does nothing unless overridden."""
@@ -21,8 +26,20 @@ class Observer:
     def load_ended(self, number: int) -> None:
         """`number` is that of the load's event."""
 
-    def state_loaded(self, target: torch.nn.Module | torch.optim.Optimizer, state: object) -> None:
-        """A load_state_dict call has returned."""
+    def file_read(self, file: LoadedFile, loaded: object, unread: list[list[str]]) -> None:
+        """`loaded` has the values that it gave, and `unread` the paths of those that were not asked for.
+
+        This is called again for each tensor of a file that is read piece by piece.
+        """
+
+    def state_loading(self, target: Target) -> None:
+        """A load_state_dict call is about to run."""
+
+    def state_loaded(self, target: Target, state: object) -> None:
+        """It has returned."""
+
+    def state_load_ended(self, target: Target, state: object, outcome: object) -> None:
+        """It is over, and `outcome` is what it returned or raised."""
 
     def before_step(self, optimizer: torch.optim.Optimizer) -> None:
         """Any optimizer is about to update its parameters."""

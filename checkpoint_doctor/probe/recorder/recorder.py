@@ -145,7 +145,6 @@ class Recorder:
             if not self._awaits_backward and any(param.requires_grad for param in module.parameters()):
                 self._evaluate(inputs)
             return False
-        self.clock.is_training = True
         is_watched = self.graph_watch.forward(module)
         if not self._awaits_backward and self.graph_watch.looks_like_evaluation(module):
             self._evaluate(inputs)
@@ -184,7 +183,6 @@ class Recorder:
 
     def backward(self, tensors: object) -> tuple[list[RemovableHandle], PendingLoss | None]:
         """Gives what is due after the pass: hooks to remove, and a loss for `note_loss`."""
-        self.clock.is_training = True
         outputs = list(tensors_in(tensors))
         if outputs and self.phases.device is None:
             self._use_device(outputs[0])

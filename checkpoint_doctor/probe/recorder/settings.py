@@ -8,7 +8,7 @@ import torch
 from ...base.dtypes import dtype_text
 from ...checkpoints.tensors.digests import combined, digest
 from ...recording.events import Setting
-from ..objects.models import parameters_of, state_entries
+from ..objects.models import parameters_of, settings_of, state_entries
 from ..tensors import tensors_in
 
 _GLOBAL_SETTINGS: dict[str, Callable[[], Setting]] = {
@@ -74,8 +74,8 @@ def optimizer_settings(optimizer: torch.optim.Optimizer) -> dict[str, Setting]:
         "parameter dtype": ", ".join(sorted({dtype_text(param.dtype) for param in parameters})),
     }
     for number, group in enumerate(optimizer.param_groups[:_SHOWN_GROUPS]):
-        for key, value in group.items():
-            if key not in ("params", "param_names") and isinstance(value, bool | int | float | str | tuple | None):
+        for key, value in settings_of(group).items():
+            if isinstance(value, bool | int | float | str | tuple | None):
                 name = f"optimizer.{key} (group {number})" if number else f"optimizer.{key}"
                 settings[name] = list(value) if isinstance(value, tuple) else value
     return settings

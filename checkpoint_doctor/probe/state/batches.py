@@ -9,7 +9,7 @@ from ...recording.state_events import GENERATOR, Batch
 from .. import budgets
 from ..objects.edges import length_of
 from ..objects.search import contents
-from .loader_internals import batches_of_workers
+from ..torch_internals import batches_of_workers
 from .roles import generator_state, global_generators, role_of
 from .values import Describer, is_numpy, is_plain, is_tensor
 

@@ -5,7 +5,8 @@ import re
 import sys
 from collections.abc import Iterator
 
-from ...recording.places import frames, is_users, label
+from ...base.frames import frames
+from ...recording.places import is_users, label
 from ...recording.state_events import SCHEDULER, Holder
 from ..objects.edges import attributes_of
 

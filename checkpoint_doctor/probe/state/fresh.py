@@ -31,8 +31,8 @@ class FreshTracker(StateTracker):
     def __init__(self, recorder: Recorder, check: ResumePlan, shared: SharedFolder) -> None:
         super().__init__(recorder, check.most_steps or check.steps)
         self.check, self.shared = check, shared
-        self.loaders = Loaders(recorder, check)
-        self._wait = SaveWait(recorder, check, shared, self.loaders)
+        self._loaders = Loaders(recorder, check)
+        self._wait = SaveWait(recorder, check, shared, self._loaders)
         self._has_begun = False
         self._saved_at = 0.0
         self._timer: threading.Timer | None = None
@@ -46,6 +46,9 @@ class FreshTracker(StateTracker):
     @property
     def awaits_save(self) -> bool:
         return self.clock.updates > 0 and (self.stretch is None or self.stretch.held is not None)
+
+    def loader_made(self, loader: object) -> None:
+        self._loaders.made(loader)
 
     def _pass_begins(self) -> None:
         if not self._has_begun:

@@ -3,7 +3,6 @@
 import collections
 import dis
 import functools
-import linecache
 import os
 import re
 import sys
@@ -12,8 +11,9 @@ from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any
 
+from ...base.frames import frames
 from ...recording.events import Place
-from ...recording.places import Line, frames, here, is_ours, is_users, label
+from ...recording.places import Line, here, is_ours, is_users, label, place_at
 from .. import budgets
 
 # A framework calls these by convention, and they would all count as the one line that started it.
@@ -61,7 +61,7 @@ class History:
         running = self._running_frame()
         for frame in frames():
             frame.f_trace = None
-        return _place(running.f_code, running.f_lineno) if running else Place()
+        return place_at(running.f_code.co_filename, running.f_lineno) if running else Place()
 
     def _running_frame(self) -> FrameType | None:
         return next((frame for frame in frames() if frame.f_trace == self._trace), None)
@@ -117,7 +117,7 @@ class History:
             self._missed[code.co_filename, line] = None
             return False
         self._visits[code.co_filename, line, before] += 1
-        self._timed_look(_place(code, line))
+        self._timed_look(place_at(code.co_filename, line))
         return True
 
     def _timed_look(self, place: Place) -> None:
@@ -136,7 +136,3 @@ def _active_lines(code: CodeType) -> set[int]:
         for start, end, line in code.co_lines()
         if line is not None and not all(_INERT.match(dis.opname[operation]) for operation in operations[start:end:2])
     }
-
-
-def _place(code: CodeType, line: int) -> Place:
-    return Place(location=label(code.co_filename, line), source=linecache.getline(code.co_filename, line).strip()[:300])

@@ -10,21 +10,19 @@ from collections.abc import Callable
 
 import torch
 
-from ...base.text import clip
 from ...recording.events import Event, Place
 from ...recording.places import here, rank_of_process
 from ...recording.resume_events import FIRST_PASS, FIRST_UPDATE, LATER, LOADED, FileState, LiveState, StateChange
-from ...recording.state_events import Raised
 from .. import budgets
 from ..objects.checkpoints import LoadedFile
 from ..objects.models import has_gradient, parameters_of
 from ..recorder import ending
-from ..recorder.observer import Observer
+from ..recorder.observer import Observer, Target
 from ..recorder.phases import BACKWARD
 from ..recorder.recorder import Recorder
 from .count_calls import count_calls
 from .history import History
-from .load_targets import LoadTargets, Target
+from .load_targets import LoadTargets
 from .loaded_values import add_unread, add_values, note_surroundings
 from .samples import Sampler
 from .snapshot import StateSnapshot
@@ -42,7 +40,6 @@ class LoadCheck(Observer):
 
     def __init__(self, recorder: Recorder, steps: int = _STEPS_IN_PASSING) -> None:
         self.recorder, self._steps = recorder, steps
-        recorder.loads.check = self
         self._files: dict[int, tuple[LoadedFile, FileState]] = {}
         self._written: set[int] = set()
         self._targets = LoadTargets()
@@ -54,7 +51,7 @@ class LoadCheck(Observer):
         self._steps_before = self._updates_before = self._first_passes = self._calls = 0
         self._has_checkpoint = self._has_optimizer = False
         # Inside load_state_dict, whose changes are noted when it returns.
-        self.is_in_call = False
+        self._is_in_call = False
 
     # Loads.
 
@@ -67,8 +64,7 @@ class LoadCheck(Observer):
         """A script may take steps before it loads, as in a search for the batch size."""
         return not self._has_trained or (not self._has_optimizer and self.recorder.steps <= budgets.WARM_UP_STEPS)
 
-    def read(self, file: LoadedFile, loaded: object, unread: list[list[str]]) -> None:
-        """It is called again for each tensor of a file that is read piece by piece."""
+    def file_read(self, file: LoadedFile, loaded: object, unread: list[list[str]]) -> None:
         if not self._may_resume or (self._has_trained and not file.is_checkpoint):
             return
         if file.number not in self._files:
@@ -93,7 +89,7 @@ class LoadCheck(Observer):
         if self._is_resume(isinstance(target, torch.optim.Optimizer)) and self._calls <= budgets.STATE_LOADS:
             self._note_changes(Place(), only=target)
             self._targets.add(target)
-            self.is_in_call = True
+            self._is_in_call = True
 
     def state_loaded(self, target: Target, state: object) -> None:
         is_optimizer = isinstance(target, torch.optim.Optimizer)
@@ -101,6 +97,9 @@ class LoadCheck(Observer):
             self._note_changes(here(), is_load=True, only=target)
             self._has_optimizer |= is_optimizer
             self._start_again()
+
+    def state_load_ended(self, target: Target, state: object, outcome: object) -> None:
+        self._is_in_call = False
 
     def _start_again(self) -> None:
         clock = self.recorder.clock
@@ -167,8 +166,8 @@ class LoadCheck(Observer):
     # Events.
 
     def _live_state(self, point: str) -> LiveState:
-        groups = {id(group) for item in self.recorder.training.stepping.values() for group in item.param_groups}
-        snapshot = StateSnapshot(Sampler(self.with_digests and point == FIRST_UPDATE), self._ran | groups)
+        sampler = Sampler(self.with_digests and point == FIRST_UPDATE)
+        snapshot = StateSnapshot(sampler, self._ran | self.recorder.training.stepping_groups())
         files = [file for file, _ in self._files.values()]
         for name, holder in snapshot.holders.items():
             for path, value in (holder.values or {}).items():
@@ -201,7 +200,7 @@ class ResumeAlone(LoadCheck):
         """`notify` is the probe's. The script's lines call back from outside any hook."""
         super().__init__(recorder, steps)
         recorder.phases.may_meter = False
-        self._history = History(lambda place: None if self.is_in_call else notify(self._note_changes, place))
+        self._history = History(lambda place: None if self._is_in_call else notify(self._note_changes, place))
         self._due = {FIRST_UPDATE, LATER}
         self._began_at = 0.0
 
@@ -245,8 +244,7 @@ class ResumeAlone(LoadCheck):
         self._write()
         # A launcher raises too, when a rank has.
         if (error := getattr(sys, "last_value", None)) is not None and self.recorder.loads.files.all:
-            message = " ".join(f"{type(error).__name__}: {error}".split())
-            self.recorder.write(Raised(message=clip(message, 600), **vars(here(error))))
+            self.recorder.write(ending.raised(error))
         elif error is None and self._files and not self.recorder.clock.updates:
             # Its counts may show why it had nothing to do.
             self._write(self._live_state(LATER))

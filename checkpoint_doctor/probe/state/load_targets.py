@@ -7,11 +7,11 @@ import torch
 
 from ...recording.resume_events import mark_of_setting
 from ..objects.models import settings_of, state_items
+from ..recorder.observer import Target
 from ..torch_internals import parameters_and_buffers
 from .samples import Sampler, stamp_of
 from .values import is_tensor
 
-Target = torch.nn.Module | torch.optim.Optimizer
 # Each value's mark, by what tells at little cost that it is still the same.
 _Marks = dict[Hashable, str]
 

@@ -5,7 +5,7 @@ import linecache
 from collections.abc import Iterator
 
 from ...recording.check_events import Loop
-from ...recording.places import is_users, label, running_lines
+from ...recording.places import is_users, place_at, running_lines
 
 
 def running_loops() -> Iterator[Loop]:
@@ -18,8 +18,7 @@ def running_loops() -> Iterator[Loop]:
         for node in ast.walk(tree):
             if isinstance(node, ast.For | ast.While) and node.lineno < line <= (node.end_lineno or 0):
                 yield Loop(
-                    location=label(filename, node.lineno),
-                    source=linecache.getline(filename, node.lineno).strip()[:300],
+                    **vars(place_at(filename, node.lineno)),
                     reads=_names_in(node.iter if isinstance(node, ast.For) else node.test),
                     sets=_names_in(node.target) if isinstance(node, ast.For) else [],
                 )

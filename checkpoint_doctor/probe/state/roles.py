@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from ...checkpoints.live.generator_states import generator_classes, get_state
 from ...checkpoints.tensors.digests import combined
 from ...recording.state_events import DATA, GENERATOR, MODULE, OBJECT, OPTIMIZER, SCALER, SCHEDULER
 from .. import budgets
@@ -27,7 +28,7 @@ def role_of(value: object) -> str:
         return OPTIMIZER
     if issubclass(cls, torch.amp.GradScaler):
         return SCALER
-    if issubclass(cls, _generator_classes()) and not issubclass(cls, random.SystemRandom):
+    if issubclass(cls, generator_classes()) and not issubclass(cls, random.SystemRandom):
         return GENERATOR
     if issubclass(cls, torch.optim.lr_scheduler.LRScheduler | torch.optim.lr_scheduler.ReduceLROnPlateau):
         return SCHEDULER
@@ -102,12 +103,6 @@ def _unwrapped(member: object) -> object:
     return inspect.unwrap(member) if inspect.isfunction(member) else member
 
 
-def _generator_classes() -> tuple[type, ...]:
-    numpy_random = sys.modules.get("numpy.random")
-    of_numpy = (numpy_random.Generator, numpy_random.RandomState) if numpy_random else ()
-    return (torch.Generator, random.Random, *of_numpy)
-
-
 def global_generators() -> Iterator[tuple[str, object]]:
     yield "torch.default_generator", torch.default_generator
     if torch.cuda.is_initialized():
@@ -118,26 +113,9 @@ def global_generators() -> Iterator[tuple[str, object]]:
         yield "numpy.random", numpy_random.mtrand._rand
 
 
-def whole_state(generator: Any) -> object:
-    if isinstance(generator, torch.Generator):
-        return generator.get_state()
-    if isinstance(generator, random.Random):
-        return generator.getstate()
-    return generator.bit_generator.state if hasattr(generator, "bit_generator") else generator.get_state(legacy=False)
-
-
-def set_whole_state(generator: Any, state: Any) -> None:
-    if isinstance(generator, random.Random):
-        generator.setstate(state)
-    elif hasattr(generator, "bit_generator"):
-        generator.bit_generator.state = state
-    else:
-        generator.set_state(state)
-
-
 def generator_state(generator: Any) -> object:
     """A tensor for torch's generators, as a script would save it. For the others a checksum."""
-    state = whole_state(generator)
+    state = get_state(generator)
     return state if isinstance(generator, torch.Generator) else combined(_with_lists(state))
 
 

@@ -3,6 +3,8 @@
 import concurrent.futures
 import contextlib
 import importlib
+import inspect
+import itertools
 import json
 import math
 import os
@@ -10,24 +12,27 @@ import sys
 import threading
 import time
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
 
+from ...base.frames import frames, variables_of
+from ...fixes.exact import side_files
 from ...recording.check_events import SavedAs
 from ...recording.events import Place
+from ...recording.places import here, is_users, place_at
 from ...recording.saved_paths import common_folder
 from ...recording.state_events import OPTIMIZER, OWNER_MARK, SCHEDULER, Holder
 from .. import budgets
 from ..guard import accesses
-from ..objects.edges import attributes_of
+from ..objects.edges import attributes_of, items_of
 from .values import Describer, is_numpy, is_tensor
 
 _CLOCK_SECONDS = 0.01
-# `run --exact` keeps such a file beside the script's own.
-_SIDE_FILE = ".exact-"
+_MOST_ARGUMENTS = 64
 _LOGS = ("tfevents", ".wandb", ".png", ".jpg", ".db")
 # The key by which a state dict is known.
 _OWNERS = {"param_groups": OPTIMIZER, "last_epoch": SCHEDULER}
@@ -130,7 +135,9 @@ class PendingSave:
         # A save may be the first to import a module.
         files = [file for file in files if os.path.basename(os.path.dirname(file)) != "__pycache__"]
         folders = {os.path.dirname(file) for file in files}
-        return [file for file in files if file not in folders and not os.path.basename(file).startswith(_SIDE_FILE)]
+        # `run --exact` keeps files of its own beside the script's.
+        files = [file for file in files if not os.path.basename(file).startswith(side_files.PREFIX)]
+        return [file for file in files if file not in folders]
 
     def checkpoint(self) -> SavedAs | None:
         """The file or the folder that a resume command would name."""
@@ -163,6 +170,24 @@ class PendingSave:
                 break
             time.sleep(_POLL_SECONDS)
         self.background.clear()
+
+
+def place_of_save(saved: object, training_code: Container[CodeType]) -> Place:
+    """The line that decides what is saved. A helper of the user's that is handed the dict only writes it."""
+    place = here()
+    users = itertools.dropwhile(lambda frame: not is_users(frame.f_code.co_filename), frames())
+    for frame, caller in itertools.pairwise(users if issubclass(type(saved), dict) else ()):
+        if frame.f_code in training_code or not is_users(caller.f_code.co_filename) or not _was_given(frame, saved):
+            break
+        place = place_at(caller.f_code.co_filename, caller.f_lineno, place.via)
+    return place
+
+
+def _was_given(frame: FrameType, value: object) -> bool:
+    (names, more, by_keyword), variables = inspect.getargs(frame.f_code), variables_of(frame)
+    given = [variables.get(name) for name in names]
+    given += (item for name in (more, by_keyword) if name for _, item in items_of(variables.get(name), _MOST_ARGUMENTS))
+    return any(item is value for item in given)
 
 
 def _binary_size(path: str) -> float:

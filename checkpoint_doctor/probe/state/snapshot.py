@@ -10,9 +10,10 @@ from typing import Any
 
 import torch
 
+from ...base.frames import frames
 from ...base.text import counted
 from ...recording import state_events as events
-from ...recording.places import frames, is_users
+from ...recording.places import is_users
 from ...recording.state_events import Holder, Value
 from .. import budgets
 from ..objects.edges import (

@@ -7,24 +7,25 @@ import collections
 import sys
 import threading
 from dataclasses import dataclass, field
+from types import CodeType
 from typing import NoReturn
 
 import torch
 
-from ...base.text import clip
+from ...base.frames import frames
 from ...checkpoints.live.torch_internals import local_part
 from ...recording import state_events as events
 from ...recording.events import Event, Place
 from ...recording.places import here
-from ...recording.state_events import Batch, EarlierWeights, Inventory, Raised, Save, Stretch, Update
+from ...recording.state_events import Batch, EarlierWeights, Inventory, Save, Stretch, Update
 from ..objects.models import parameters_of
 from ..recorder import ending
 from ..recorder.clock import has_nonzero_gradient, is_skipped
-from ..recorder.observer import Observer
+from ..recorder.observer import Observer, Target
 from ..recorder.recorder import Recorder
 from ..tensors import tensors_in
 from .batches import Batches
-from .saves import PendingSave
+from .saves import PendingSave, place_of_save
 from .snapshot import StateSnapshot
 from .values import Describer
 
@@ -74,6 +75,8 @@ class StateTracker(Observer):
         self._first_inputs: list[str] = []
         self._last_inputs: list[str] = []
         self._is_stopping = False
+        # The functions that were running at an update. Any other that saves may be a mere helper.
+        self._training_code: set[CodeType] = set()
 
     # What each kind of run decides for itself.
 
@@ -102,13 +105,16 @@ class StateTracker(Observer):
     def generator_set(self) -> None:
         """The script has set the state of one of torch's generators."""
 
+    def loader_made(self, loader: object) -> None:
+        """The script has made a DataLoader."""
+
     # Snapshots and events.
 
     def _describer(self) -> Describer:
         return Describer(for_watch=self.for_watch)
 
     def _snapshot(self, error: BaseException | None = None) -> StateSnapshot:
-        groups = {id(group) for item in self.recorder.training.stepping.values() for group in item.param_groups}
+        groups = self.recorder.training.stepping_groups()
         return StateSnapshot(self._describer(), groups | (self.stretch.ran if self.stretch else set()), error)
 
     def _write(self, event: Event) -> None:
@@ -136,7 +142,7 @@ class StateTracker(Observer):
     def saving(self, saved: object) -> None:
         save = self.pending_save
         if save.place is None:
-            save.place = here()
+            save.place = place_of_save(saved, self._training_code)
             parameters = self.recorder.training.tensors()[0]
             save.trained_shapes = [tuple(param.shape) for param in parameters if _is_trained(param)]
             if threading.current_thread() is threading.main_thread():
@@ -220,7 +226,7 @@ class StateTracker(Observer):
             self.passes, stretch.with_gradients = Passes(), None
             self._stretch_begins()
 
-    def _is_resume(self, target: torch.nn.Module | torch.optim.Optimizer) -> bool:
+    def _is_resume(self, target: Target) -> bool:
         """Of a load_state_dict call. Modules also load state as they train, as a target network does."""
         return isinstance(target, torch.optim.Optimizer) or self.stretch is None or not self.stretch.updates
 
@@ -280,6 +286,7 @@ class StateTracker(Observer):
         self._update(optimizer, skipped=True)
 
     def _update(self, optimizer: torch.optim.Optimizer, skipped: bool) -> None:
+        self._training_code.update(frame.f_code for frame in frames())
         self.passes.batches = self.batches.take()
         if self.stretch and not self.stretch.is_over:
             self._record_update(self.stretch, optimizer, skipped)
@@ -331,8 +338,7 @@ class StateTracker(Observer):
             self._write_final_save(save)
         error = getattr(sys, "last_value", None)
         if error is not None and not self.for_watch:
-            message = " ".join(f"{type(error).__name__}: {error}".split())
-            self._write(Raised(message=clip(message, 600), **vars(here(error))))
+            self._write(ending.raised(error))
             self._take_inventory(events.FAILURE, error)
 
 

@@ -11,12 +11,14 @@ from typing import Any
 
 import torch
 
-from ...recording.places import frames, is_users
+from ...base.frames import frames
+from ...checkpoints.live.generator_states import get_state, set_state
+from ...recording.places import is_users
 from ...recording.state_events import FAR_VALUE, GENERATOR
 from .. import budgets
 from ..objects.search import Slot
 from .distortions import distorted, distorted_count
-from .roles import role_of, set_whole_state, whole_state
+from .roles import role_of
 from .snapshot import Reference, StateSnapshot
 from .values import is_tensor
 
@@ -72,12 +74,12 @@ def _moved(tensor: torch.Tensor, device: str) -> torch.Tensor:
     return tensor.to(device)
 
 
-def copy_values(stock: StateSnapshot) -> Copies:
+def copy_values(snapshot: StateSnapshot) -> Copies:
     copier, copies = _Copier(), Copies()
-    for place, reference in stock.references.items():
+    for place, reference in snapshot.references.items():
         with contextlib.suppress(_NotCopied, RecursionError):
             is_generator = role_of(reference.value) == GENERATOR
-            copies[place] = whole_state(reference.value) if is_generator else copier.copy(reference.value)
+            copies[place] = get_state(reference.value) if is_generator else copier.copy(reference.value)
     return copies
 
 
@@ -90,13 +92,13 @@ def store(copies: Copies, folder: str, rank: int) -> None:
         pickle.dump(copies, file)
 
 
-def transplant(stock: StateSnapshot, places: list[list[str]], folder: str, rank: int) -> None:
+def transplant(snapshot: StateSnapshot, places: list[list[str]], folder: str, rank: int) -> None:
     # The probe wrote this file itself, in a private folder.
     with open(_file_of(folder, rank), "rb") as file:
         copies = pickle.load(file)
     counts = []
     for holder, path, fresh_holder, fresh_path, how in places:
-        if reference := stock.references.get((holder, path)):
+        if reference := snapshot.references.get((holder, path)):
             own = reference.value
             fresh = copies.get((fresh_holder, fresh_path), own)
             new = distorted(own, fresh) if how == FAR_VALUE else fresh
@@ -146,7 +148,7 @@ def replace(reference: Reference, new: Any) -> bool:
 def _put(reference: Reference, new: Any) -> None:
     old, owner = reference.value, reference.owner
     if role_of(old) == GENERATOR:
-        set_whole_state(old, new)
+        set_state(old, new)
     elif is_tensor(old) and is_tensor(new) and old.shape == new.shape and old.is_leaf:
         old.data = new
     elif type(old) is type(new) and isinstance(old, list):

@@ -1,9 +1,8 @@
 """A run under `watch --fingerprint`. For diff, it records the first steps, and those after each of the first saves."""
 
-import torch
-
 from ...recording.plan import FIRST_STEPS
 from .. import budgets
+from ..recorder.observer import Target
 from ..recorder.recorder import Recorder
 from .tracker import StateTracker
 
@@ -18,7 +17,7 @@ class WatchedTracker(StateTracker):
     def awaits_save(self) -> bool:
         return self.clock.updates > 0 and self._saves < budgets.FINGERPRINTED_SAVES
 
-    def state_loaded(self, target: torch.nn.Module | torch.optim.Optimizer, state: object) -> None:
+    def state_loaded(self, target: Target, state: object) -> None:
         if self._stretches <= 1 and self._is_resume(target) and (self.stretch is None or self._is_following):
             self._start_again()
 

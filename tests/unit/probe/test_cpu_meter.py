@@ -39,7 +39,7 @@ def test_a_stack_has_the_librarys_frames_and_then_the_users(meter):
     layer, line = nn.Linear(4, 4, bias=False), inspect.currentframe().f_lineno
     stack = meter.counter.allocation_of(layer.weight.untyped_storage()).stack
     assert stack[0].filename == inspect.getfile(nn.Linear)
-    assert cpu_meter.Frame(__file__, line, "test_a_stack_has_the_librarys_frames_and_then_the_users") in stack
+    assert cpu_meter.Frame(__file__, line) in stack
 
 
 def test_a_load_is_seen(meter, path):
