@@ -73,7 +73,7 @@ def _of_rank(resume: Resume, ranks: list[Process]) -> Iterator[Finding]:
     misfits = misfit_findings(process, resume.pair.baseline, resume.is_declared)
     yield from misfits
     yield from changes
-    if not any(item.code in ("state-lost", "state-detached") for item in changes):
+    if not any(item.code == "state-detached" for item in changes):
         yield from _state_lost(resume, ranks, [*misfits, *changes])
     for item in _checkpoint_retained(resume):
         if resume.is_extra(item, item.location):

@@ -34,6 +34,8 @@ def is_explained(lost: Outcome, findings: list[Finding]) -> bool:
     """Whether one of these findings already says why the state is not as it was saved."""
     if lost.kind == "structure":
         return any(item.code == "model-changed" for item in findings)
+    if lost.kind == "optimizer-state" and any(item.code == "state-lost" for item in findings):
+        return True
     code = {"weights": "keys-unmatched", "buffers": "keys-unmatched", "optimizer-state": "groups-differ"}.get(lost.kind)
     return lost.fate == IGNORED and any(item.code == code for item in findings)
 

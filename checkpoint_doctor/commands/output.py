@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, TextIO
 
 from ..base.errors import UsageError
+from ..base.warn import say
 from ..checkpoints.storage.paths import local_path, temporary_name
 from ..recording.snapshots import is_our_snapshot
 
@@ -56,7 +57,7 @@ class Output:
             print(json.dumps(_finite(result.to_dict()), indent=2))
         elif node:
             # Their output often goes to one log.
-            print(f"ckpt-doctor: the report is on node 0. {result.verdict}", file=sys.stderr)
+            say(f"the report is on node 0. {result.verdict}")
         else:
             _print(self._not_yet_printed(document()), sys.stdout)
         for flag, path in self.files.items():

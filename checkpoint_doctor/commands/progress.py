@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from ..base.results import Progress
+from ..base.warn import say
 
 if TYPE_CHECKING:
     import rich.progress
@@ -56,7 +57,7 @@ def percent_lines() -> Progress:
         percent, now = 100 * done // max(total, done, 1), time.monotonic()
         if percent // 10 > last_tenth and now - last_time >= _SECONDS_BETWEEN_LINES:
             last_tenth, last_time = percent // 10, now
-            print(f"ckpt-doctor: {label} ({percent}% done)", file=sys.stderr, flush=True)
+            say(f"{label} ({percent}% done)")
 
     return show
 
@@ -71,6 +72,6 @@ def trial_lines(skip_first: bool = False) -> Progress:
         if (done or not skip_first) and (label != last_label or done not in started):
             last_label = label
             started.add(done)
-            print(f"ckpt-doctor: {label} (trial {len(started)})", file=sys.stderr, flush=True)
+            say(f"{label} (trial {len(started)})")
 
     return show

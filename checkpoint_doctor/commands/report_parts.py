@@ -43,13 +43,13 @@ def notes(result: Result) -> list[Block]:
     return [Heading("Notes"), *map(Paragraph, result.notes)] if result.notes else []
 
 
-def setup(subject: str, environment: dict[str, object], title: str = "Setup") -> list[Block]:
+def setup(subject: str, environment: dict[str, object]) -> list[Block]:
     versions = ", ".join(
         str(value) if name == "hardware" else f"{name.replace('_', ' ')} {value}"
         for name, value in environment.items()
         if value
     )
-    return [Heading(title), Paragraph("; ".join(filter(None, [subject, versions])) + ".")]
+    return [Heading("Setup"), Paragraph("; ".join(filter(None, [subject, versions])) + ".")]
 
 
 def without_empty_columns(table: Table) -> Table:

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from ..base.errors import UsageError
+from ..base.warn import say
 
 
 def run(
@@ -42,10 +42,9 @@ def run(
     from ..launch.start_up_hook import with_cure
 
     if flag := _flag_that_drops_the_cure(command):
-        print(
-            f"ckpt-doctor: every load is left to torch, because Python's {flag} keeps the cure from starting. "
-            "Leave it out, or call enable_safe_resume() in the script.",
-            file=sys.stderr,
+        say(
+            f"every load is left to torch, because Python's {flag} keeps the cure from starting. "
+            "Leave it out, or call enable_safe_resume() in the script."
         )
     environment = with_cure(command, exact)
     if expandable_segments:
@@ -53,8 +52,9 @@ def run(
     try:
         return _become(command, environment)
     except (OSError, ValueError) as error:
-        reason = getattr(error, "strerror", error)
-        raise UsageError(f"Cannot start {command[0]!r}: {reason}. Give the command as you would type it.") from None
+        from ..launch.children import cannot_run
+
+        raise cannot_run(command[0], error) from None
 
 
 def _flag_that_drops_the_cure(command: list[str]) -> str | None:

@@ -16,6 +16,15 @@ class Counterpart(NamedTuple):
     saved: str
 
 
+def with_slashes(path: str) -> str:
+    """The guard records every path so, on Windows too. Any that is compared with those must be spelled alike."""
+    return path.replace(os.sep, "/")
+
+
+def real_path(*parts: str) -> str:
+    return with_slashes(os.path.realpath(os.path.join(*parts)))
+
+
 def shape_of(path: str) -> str:
     return _NUMBER.sub("0", path)
 
@@ -32,7 +41,7 @@ def common_folder(paths: Iterable[str]) -> str:
 
 def counterpart(words: Iterable[str], files: Iterable[str]) -> Counterpart | None:
     """Of the words that name one of the files or a folder above it, numbers aside, the one that comes nearest."""
-    spellings = [(word, word.replace(os.sep, "/")) for word in words]
+    spellings = [(word, with_slashes(word)) for word in words]
     found = [
         ((depth, saved == plain), Counterpart(word, word if saved == plain else saved))
         for file in files
@@ -51,7 +60,7 @@ def _matches(word: str, file: str) -> list[tuple[int, str]]:
     prefix, suffix = lead[0] if lead else "", word[len(word.rstrip("/")) :]
     named, parts = word.removeprefix(prefix).removesuffix(suffix).split("/"), file.split("/")
     if os.path.isabs(word) and not _has_shape(parts[: len(named)], named):
-        real = os.path.realpath(word).replace(os.sep, "/")
+        real = real_path(word)
         found = _matches(real, file) if real != word else []
         return [(depth, word if saved == real else saved) for depth, saved in found]
     windows = ((end, parts[end - len(named) : end]) for end in range(len(named), len(parts) + 1))

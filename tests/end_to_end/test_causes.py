@@ -498,9 +498,11 @@ def test_a_wrapper_that_passes_the_loaded_state_on(tmp_path):
     assert warnings(Commands(tmp_path, WRAPPER + "    optimizer.inner.state = optimizer.state").compare()) == set()
 
 
-def test_an_optimizer_that_is_built_again_after_the_load(tmp_path):
+def test_an_optimizer_that_is_built_again_after_the_load_hides_no_other_loss(tmp_path):
     body = "if resuming: load()\noptimizer = torch.optim.Adam(model.parameters())"
-    assert "is dropped" in finding(Commands(tmp_path, body).compare(), "state-lost")["message"]
+    body += "\nif resuming: model[0].weight.data.normal_()"
+    lost = [item.message for item in Commands(tmp_path, body).compare().findings if item.code == "state-lost"]
+    assert len(lost) == 2 and "is dropped" in lost[0] and "does not have it at the first step" in lost[1]
 
 
 TEACHER = """

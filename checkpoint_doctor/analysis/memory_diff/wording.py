@@ -59,9 +59,10 @@ def where_made(entry: Entry, process: Process) -> str:
 
 def describe(entry: Entry, process: Process) -> str:
     """Such as "tensors made at train.py:30, held by the global `cache`"."""
-    text = _NAMES.get(entry.category, "tensors") + where_made(entry, process)
+    made = where_made(entry, process)
+    text = _NAMES.get(entry.category, "tensors") + made
     if entry.description:
-        text += f", held by {entry.description}"
+        text += f"{',' if made else ''} held by {entry.description}"
     if entry.optimizer_states > 1:
         text += f", with {counted(entry.optimizer_states, 'optimizer state')} in it"
     return text

@@ -13,6 +13,7 @@ from ...launch.hidden_files import hide
 from ...recording.check_events import GaveUp, PassedSave, SaveInterval, ShortLoader
 from ...recording.events import Load, StateLoad, Step
 from ...recording.guard_plan import is_within
+from ...recording.saved_paths import real_path, with_slashes
 from ...recording.state_events import Save, Update
 from . import saved_files
 from .failures import failure_of
@@ -96,12 +97,12 @@ def _next_try(trials: Trials, guard: Guard, fresh: Fresh) -> tuple[Conditions, s
 def _own_checkpoint(trials: Trials, fresh: Fresh) -> list[str]:
     """What a command that resumes by itself has loaded, and the others like it that it would load next."""
     folder = trials.launcher.working_folder
-    loaded = [os.path.realpath(os.path.join(folder, path)) for path in fresh.loaded_files if "://" not in path]
+    loaded = [real_path(folder, path) for path in fresh.loaded_files if "://" not in path]
     named = saved_files.named_paths(trials.fresh_command, [])
-    if not loaded or loaded[-1] in (os.path.realpath(os.path.join(folder, word)) for word in named):
+    if not loaded or loaded[-1] in (real_path(folder, word) for word in named):
         return []
     parent = os.path.dirname(loaded[-1])
-    if re.search(r"\d", os.path.basename(parent)) and not is_within(folder, parent):
+    if re.search(r"\d", os.path.basename(parent)) and not is_within(with_slashes(folder), parent):
         return saved_files.named_alike(parent)
     return [other for path in loaded if os.path.dirname(path) == parent for other in saved_files.named_alike(path)]
 
@@ -146,7 +147,7 @@ def _may_be_saved_later(trials: Trials, pair: Pair) -> list[str]:
 def wanted_by_resume(trials: Trials, pair: Pair) -> list[str]:
     """What it looked for besides the save, and besides such files as pretrained weights, which both commands load."""
     folder = trials.launcher.working_folder
-    shared = {os.path.realpath(os.path.join(folder, path)) for path in pair.fresh.loaded_files}
+    shared = {real_path(folder, path) for path in pair.fresh.loaded_files}
     return [path for path in pair.looked_for if path not in shared]
 
 

@@ -10,7 +10,7 @@ from ...base.errors import RunError
 from ...launch.recorded import Run
 from ...recording.check_events import SavedAs, SaveInterval
 from ...recording.guard_plan import is_within
-from ...recording.saved_paths import common_folder, counterpart, numbers_in, shape_of
+from ...recording.saved_paths import common_folder, counterpart, numbers_in, real_path, shape_of, with_slashes
 from ...recording.state_events import Save
 
 PLACEHOLDER = "{checkpoint}"
@@ -99,9 +99,9 @@ def later_checkpoints(fresh: Run, in_use: list[str]) -> list[str]:
     folder, name = os.path.split(checkpoint)
     # The number is in the name of the file, or of its folder.
     found = [path for path in _later_than(checkpoint) if path not in files]
-    if not any(is_within(path, folder) for path in in_use):
+    if not any(is_within(with_slashes(path), folder) for path in in_use):
         found += [path for path in _later_than(folder) if os.path.lexists(os.path.join(path, name))]
-    return [path for path in found if not any(is_within(os.path.realpath(used), path) for used in in_use)]
+    return [path for path in found if not any(is_within(real_path(used), path) for used in in_use)]
 
 
 def _later_than(path: str) -> Iterator[str]:
@@ -113,5 +113,6 @@ def named_alike(path: str) -> list[str]:
     """What really is in its folder under the same name, numbers aside."""
     folder, name = os.path.split(path)
     with contextlib.suppress(OSError):
-        return [os.path.join(folder, other) for other in os.listdir(folder) if shape_of(other) == shape_of(name)]
+        others = [other for other in os.listdir(folder) if shape_of(other) == shape_of(name)]
+        return [with_slashes(os.path.join(folder, other)) for other in others]
     return []

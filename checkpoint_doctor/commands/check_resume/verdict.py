@@ -132,6 +132,8 @@ def _failure(checks: list[RankCheck], resumed: Run, result: ResumeCheck) -> Find
             "If the checkpoint holds objects of your own classes, allow them with add_safe_globals, "
             "or load with weights_only=False. `ckpt-doctor inspect` lists them."
         )
+    elif raised and raised.message.startswith("FileNotFoundError:"):
+        fix = "Check that the resume reads only files that exist by the time of the fresh command's save."
     elif raised and raised.location and not checks[0].resumed.first:
         fix = f"It failed at {raised.location}, before its first step. Make what is loaded there fit what was saved."
     else:

@@ -49,14 +49,17 @@ def diff_document(result: Diff) -> Document:
         *allocator_charts({name: run.allocator for name, run in zip("AB", result.runs, strict=True)}),
         Heading("Settings that differ"),
         Table(["setting", "A", "B"], settings, "lll") if settings else Paragraph("None that are recorded."),
-        Heading("Divergence"),
-        Paragraph(result.divergence),
     ]
-    blocks += [*notes(result), *setup("", result.environment, "Setup of A")]
+    # Where steps were compared, the verdict has it.
+    if not result.steps_compared:
+        blocks += [Heading("Divergence"), Paragraph(result.divergence)]
+    differing = {item.name for item in result.differences}
+    shared = {name: value for name, value in result.environment.items() if name not in differing}
+    blocks += [*notes(result), *setup("", shared)]
     return Document("ckpt-doctor diff", result.verdict, blocks)
 
 
 def _causes(result: Diff) -> list[Block]:
     least = max(run.peak_allocated_bytes or 0 for run in result.runs) // 200
     lines = cause_lines(result.causes, least)
-    return [Heading("B less A, at the peak of training"), *lines] if lines else []
+    return [Heading("Why the peaks of training differ, as B less A"), *lines] if lines else []

@@ -1,10 +1,10 @@
 """ckpt-doctor watch, and ckpt-doctor report, which reads its recording again."""
 
-import sys
 from typing import Annotated
 
 import typer
 
+from ...base.warn import say
 from ..options import AllowWrites, FailLevel, FailOn, HtmlFile, JsonFlag, MarkdownFile, with_consent
 from ..output import Output, checked_outputs
 from ..progress import trial_lines
@@ -83,7 +83,7 @@ def watch(
 
 def _say_that_it_is_a_trial(label: str, done: int, total: int) -> None:
     """The script's own output will say that it has saved."""
-    print("ckpt-doctor: with --steps this is a trial, and what it saves is not kept.", file=sys.stderr, flush=True)
+    say("with --steps this is a trial, and what it saves is not kept.")
 
 
 def report(

@@ -11,7 +11,7 @@ from ...recording import state_events as events
 from ...recording.events import Event, Place
 from ...recording.places import here, is_installed, rank_of_process
 from ...recording.plan import ResumePlan
-from ...recording.saved_paths import CHECKPOINT_SUFFIXES
+from ...recording.saved_paths import CHECKPOINT_SUFFIXES, with_slashes
 from ...recording.state_events import FileUse, Inventory, Update
 from .. import budgets
 from ..recorder.observer import Target
@@ -136,5 +136,5 @@ class ResumedTracker(StateTracker):
 def _may_be_a_checkpoint(path: str) -> bool:
     if is_installed(path):
         return False
-    named = [os.path.abspath(word.rpartition("=")[2]) for word in sys.argv[1:]]
+    named = [with_slashes(os.path.abspath(word.rpartition("=")[2])) for word in sys.argv[1:]]
     return path.endswith(_LOOKED_FOR) or (path in named and not os.path.lexists(path))

@@ -24,7 +24,7 @@ from ...fixes.exact import side_files
 from ...recording.check_events import SavedAs
 from ...recording.events import Place
 from ...recording.places import here, is_users, place_at
-from ...recording.saved_paths import common_folder
+from ...recording.saved_paths import common_folder, with_slashes
 from ...recording.state_events import OPTIMIZER, OWNER_MARK, SCHEDULER, Holder
 from .. import budgets
 from ..guard import accesses
@@ -147,7 +147,7 @@ class PendingSave:
         if not parts:
             return None
         # A model of the Hugging Face libraries is loaded by its folder.
-        has_config = os.path.join(os.path.dirname(parts[0]), "config.json") in files
+        has_config = with_slashes(os.path.join(os.path.dirname(parts[0]), "config.json")) in files
         is_pretrained = has_config and parts[0].endswith((".safetensors", ".bin"))
         if self.has_whole_file or (len(parts) == 1 and not is_pretrained):
             whole = [file for file in parts if sizes[file] > 0.9 * max(sizes[part] for part in parts)]

@@ -37,6 +37,7 @@ _MODULE_TABLES = frozenset(vars(torch.nn.Module())) - {"training"}
 _KINDS = {events.SCHEDULER: "scheduler", events.DATA: "data"}
 # What a loader's iterator holds is its workers' business, and differs by timing.
 _NOT_STATE = ("_BaseDataLoaderIter", "Future", "Queue", "Logger", "SummaryWriter", "Timer")
+_WITHOUT_STATE = (types.ModuleType, types.BuiltinFunctionType)
 _NOT_SEARCHED = ("concurrent.", "queue.", "pathlib.", "abc.", "torch._", "torch.distributed.")
 
 
@@ -101,7 +102,8 @@ class StateSnapshot:
     def _variable(self, slot: Slot) -> None:
         if _is_object(slot.value):
             self._meet(slot.value, str(slot.key), 0)
-        elif (slot.key, id(slot.value)) not in self._variables:
+        # `import random` must not take the name of that module's generator.
+        elif type(slot.value) not in _WITHOUT_STATE and (slot.key, id(slot.value)) not in self._variables:
             # A function's argument is often its caller's variable again.
             self._variables.add((slot.key, id(slot.value)))
             holder = self._new_holder(str(slot.key), events.VARIABLE, type(slot.value))

@@ -1,5 +1,7 @@
 """Following a resume reads only what has changed."""
 
+import random
+
 import pytest
 import torch
 
@@ -76,3 +78,9 @@ def test_which_schedulers_read_their_count():
     assert not reads_its_count(schedulers.ExponentialLR)
     names = ("StepLR", "LambdaLR", "MultiplicativeLR", "CosineAnnealingLR", "SequentialLR", "OneCycleLR", "ConstantLR")
     assert all(reads_its_count(getattr(schedulers, name)) for name in names)
+
+
+def test_an_imported_module_takes_no_generators_name(script):
+    script[0]["random"] = random
+    names = snapshot.StateSnapshot(values.Describer(for_watch=False), set()).holders
+    assert [name for name in names if name.startswith("random")] == ["random"]
