@@ -5,6 +5,7 @@ import re
 import runpy
 import shlex
 import sys
+from xml.etree import ElementTree
 
 import typer
 from support import FIXTURES, ROOT, python, run
@@ -42,6 +43,13 @@ def test_every_finding_is_documented_with_its_severity():
 def test_the_table_of_json_keys_is_up_to_date():
     script = runpy.run_path(str(DOCS / "generate_json_keys.py"))
     assert script["PAGE"].read_text() == script["page"](), "run python docs/generate_json_keys.py"
+
+
+def test_the_picture_shows_what_the_command_prints():
+    script = runpy.run_path(str(DOCS / "generate_picture.py"))
+    drawn = ElementTree.parse(script["PICTURE"]).iterfind(".//{*}text")
+    letters = re.sub(r"\s", "", "".join(element.text or "" for element in drawn))
+    assert letters == re.sub(r"\s", "", script["report"]().plain), "run python docs/generate_picture.py"
 
 
 def test_every_example_uses_options_that_exist():
