@@ -54,8 +54,8 @@ def on_both(tmp_path):
 def test_watch_prints_one_report_of_both_ranks(on_both, tmp_path):
     first, second = on_both("watch", "--steps=3", "--markdown=run.md", "--output=run.jsonl", "--", "{}")
     assert (first.returncode, second.returncode) == (0, 0), first.stderr + second.stderr
-    assert "This covers all 2 nodes" in first.stdout and "Peaks" not in second.stdout
-    assert (tmp_path / "run.md").read_text().count("This covers all 2 nodes") == 1
+    assert "This covers both nodes" in first.stdout and "Peaks" not in second.stdout
+    assert (tmp_path / "run.md").read_text().count("This covers both nodes") == 1
     joined = json.loads(doctor("report", "--json", "run.jsonl", "run.node1.jsonl", cwd=tmp_path).stdout)
     assert [(rank["rank"], rank["steps"]) for rank in joined["ranks"]] == [(0, 3), (1, 3)]
 

@@ -92,7 +92,8 @@ class Nodes:
     def sign(self, result: TrialsResult) -> None:
         if self._link:
             result.nodes, result.node = self._link.nodes, self._link.node
-            result.notes.append(f"This covers all {result.nodes} nodes: {listing(map(self._name, self._hosts), 4)}.")
+            every = "both" if result.nodes == 2 else f"all {result.nodes}"
+            result.notes.append(f"This covers {every} nodes: {listing(map(self._name, self._hosts), 4)}.")
         elif self._why_alone:
             result.notes.append(f"This covers only the ranks that were started here. {self._why_alone}")
 

@@ -32,6 +32,7 @@ def test_ranks_are_counted_under_each_launcher(monkeypatch, variables, group_siz
     for name, value in (item.split("=") for item in variables.split()):
         monkeypatch.setenv(name, value)
     monkeypatch.setattr(torch.distributed, "is_initialized", lambda: group_size > 0)
+    monkeypatch.setattr(torch.distributed, "get_rank", lambda: 0)
     monkeypatch.setattr(torch.distributed, "get_world_size", lambda: group_size)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
     assert host.ranks_on_this_host() == expected
