@@ -19,10 +19,10 @@ class Mount(NamedTuple):
     source: str = ""
 
 
-def mount_of(folder: str) -> Mount:
+def mount_of(path_or_descriptor: str | int) -> Mount:
     if sys.platform == "linux":
         with contextlib.suppress(OSError), open("/proc/self/mountinfo", errors="replace") as lines:
-            device = os.stat(folder).st_dev
+            device = os.stat(path_or_descriptor).st_dev
             number = f"{os.major(device)}:{os.minor(device)}"
             for line in lines:
                 mount, _, filesystem = line.partition(" - ")

@@ -26,7 +26,7 @@ def cast(raw: NDArray[Any], saved_dtype: str, dtype: str, name: str) -> NDArray[
     numbers = as_numbers(raw, saved_dtype)
     assert numbers is not None
     with np.errstate(all="ignore"):
-        # Torch too goes from float64 to the short types by way of float32.
+        # From float64 to the short types by way of float32, as older torch does. Torch 2.16 rounds only once.
         wide = numbers.astype("float64" if dtype == "float64" else "float32", copy=False)
         result = _to_bfloat16(wide) if dtype == "bfloat16" else wide.astype(dtype, copy=False)
     if not is_all_finite(result.view(np.uint8).data, dtype, big_endian=False):

@@ -13,6 +13,7 @@ from typing import IO
 from ...base.dtypes import ITEM_BYTES
 from ...base.errors import DamagedError, TruncatedError, UnreadableError, changed_while_read
 from ...base.memory import CHUNK_BYTES
+from ...base.mounts import mount_of
 from ..index import DenseTensor, Source, Span, Storage
 from .fetched import FetchedFile, FetchedSource, Range
 from .lease import LeasedFile
@@ -27,6 +28,12 @@ _SCALAR_CODES = {"float64": "d", "float32": "f", "float16": "e", "int64": "q", "
 
 def identity_of(status: os.stat_result) -> tuple[int, ...]:
     return (status.st_ino, status.st_size, status.st_mtime_ns)
+
+
+def has_changed(descriptor: int, identity: tuple[int, ...]) -> bool:
+    """A FUSE mount makes its inode numbers up. After a rename, rclone gives one file two of them by turns."""
+    now = identity_of(os.fstat(descriptor))
+    return now != identity and not (now[1:] == identity[1:] and mount_of(descriptor).kind.split(".")[0] == "fuse")
 
 
 def source_of(path: str) -> Source:
@@ -86,10 +93,10 @@ def opened(source: Source) -> Iterator[OpenFile]:
         yield file
     finally:
         # A private copy has no identity, as nothing else can reach it.
-        has_changed = source.identity and identity_of(os.fstat(file.fileno())) != source.identity
+        is_another = source.identity and has_changed(file.fileno(), source.identity)
         if source.handle is None:
             file.close()
-        if has_changed:
+        if is_another:
             raise changed_while_read(source.path)
 
 

@@ -25,6 +25,7 @@ from ..threads import share
 from .fetched import FetchedFile, Range
 from .file_bytes import (
     OpenFile,
+    has_changed,
     identity_of,
     is_fetched,
     opened,
@@ -82,7 +83,7 @@ def copy_ranges(source: int, parts: list[list[Range]], keep: Keep) -> None:
 
     before = identity_of(os.fstat(source))
     _copy_parts(parts, sum(end - start for part in parts for start, end in part), write, keep)
-    if identity_of(os.fstat(source)) != before:
+    if has_changed(source, before):
         raise NoPrivateCopy("it changed while it was being read")
 
 
@@ -190,7 +191,7 @@ def _lease(names: dict[Storage, str], verify: bool, check: _Check, create: _Crea
         # Asked only now, since it starts during the check. Another folder would not help it.
         if not file.has_keeper():
             raise NoPrivateCopy("the lease has no keeper")
-        if identity_of(os.fstat(file.fileno())) != source.identity:
+        if has_changed(file.fileno(), source.identity):
             raise changed_while_read(source.path)
     _repoint({storage: (leased[storage.source], storage.offset or 0) for storage in names})
 

@@ -10,8 +10,8 @@ from types import CodeType, FrameType
 import torch
 
 _LOADS = ("LOAD_GLOBAL", "LOAD_NAME")
-# These go with a call in some versions of Python. `CALL` stands for their effect on the stack.
-_PREPARATIONS = ("PRECALL", "KW_NAMES")
+# In some versions of Python these go with a call or a jump, which stands for their effect on the stack.
+_COMPANIONS = ("PRECALL", "KW_NAMES", "NOT_TAKEN")
 # Classes such as torch.cuda.FloatTensor. For them, `isinstance` reads the tensor's device.
 _LEGACY_CLASS = type(torch.FloatTensor)
 _LEGACY_NAME = re.compile(r"(Double|Float|Half|BFloat16|Long|Int|Short|Char|Byte|Bool)Tensor")
@@ -73,7 +73,7 @@ def _calls(code: CodeType, function: str, arguments: int) -> Iterator[tuple[list
         for at in range(start + 1, len(instructions)):
             instruction = instructions[at]
             name = instruction.opname
-            if instruction.offset < skip_to or name in _PREPARATIONS:
+            if instruction.offset < skip_to or name in _COMPANIONS:
                 continue
             if at == start + 1 and name == "PUSH_NULL" and sys.version_info >= (3, 13):
                 continue

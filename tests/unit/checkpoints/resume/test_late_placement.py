@@ -144,6 +144,7 @@ def test_a_parameter_without_a_gradient_stays_pending(pair):
     assert pending(pair[1][1]) == 2
 
 
+@pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="this Python has no memfd_create")
 def test_without_disk_room_it_waits_in_host_memory_and_without_that_is_placed_at_once(path, monkeypatch):
     first = trained()
     plain_save(path, *first)

@@ -1,5 +1,6 @@
 """Saving on a mounted bucket: with the rules of Mountpoint for S3 laid over a disk, and on a real mount of rclone."""
 
+import contextlib
 import errno
 import os
 import shutil
@@ -19,7 +20,7 @@ from checkpoint_doctor import (
 )
 from checkpoint_doctor.base import mounts
 from checkpoint_doctor.checkpoints.save import zip_writer
-from checkpoint_doctor.checkpoints.storage import atomic, private_copy
+from checkpoint_doctor.checkpoints.storage import atomic, file_bytes, private_copy
 
 
 def refuse(number):
@@ -73,6 +74,17 @@ def test_a_file_is_written_in_order_and_synced_once(path, monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda descriptor: synced.append(os.fstat(descriptor)))
     save_checkpoint(path, torch.nn.Linear(2048, 2048))
     assert [item.st_size for item in synced if os.path.samestat(item, path.stat())] == [path.stat().st_size]
+
+
+@pytest.mark.parametrize(("kind", "later", "is_seen"), [("fuse.rclone", 0, False), ("fuse", 1, True), ("xfs", 0, True)])
+def test_a_new_inode_number_alone_is_a_change_only_on_a_disk(path, monkeypatch, kind, later, is_seen):
+    monkeypatch.setattr(file_bytes, "mount_of", lambda _: mounts.Mount(kind))
+    path.write_bytes(b"same")
+    span, twin = file_bytes.span_of(str(path)), shutil.copy(path, f"{path}.twin")
+    os.utime(twin, ns=(0, path.stat().st_mtime_ns + later * 10**9))
+    os.replace(twin, path)
+    with pytest.raises(CheckpointError, match="changed while") if is_seen else contextlib.nullcontext():
+        assert file_bytes.read_span(span, 4) == b"same"
 
 
 def test_no_private_copy_is_made_in_a_bucket(path, monkeypatch):
