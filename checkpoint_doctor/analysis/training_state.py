@@ -6,13 +6,14 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
+from ..checkpoints.keys import WRAPPER_PARTS
 from ..recording import state_events as events
 from ..recording.reader import Process, Recording
 from ..recording.state_events import MODULE, OBJECT, VARIABLE, Holder, Inventory, Save, Stretch, Update, Value
 from .values import differs
 
 _ITEMS = re.compile(r"(\[[^\[\]]*\])+$")
-_WRAPPERS = re.compile(r"\.(module|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)(?=[.\[]|$)")
+_WRAPPERS = re.compile(rf"\.({'|'.join(sorted(WRAPPER_PARTS))})(?=[.\[]|$)")
 _LAST_WORD = re.compile(r"([A-Za-z_]\w*)\W*$")
 
 # The holder's name in the reference inventory, and the path without wrappers.

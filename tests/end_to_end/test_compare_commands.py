@@ -110,7 +110,7 @@ def test_the_resume_alone_is_diagnosed_after_one_start_up_and_the_patch_trains(t
     report = run("sh", "-c", f"{words} 2>&1", cwd=tmp_path, env={"PATH": path}).stdout
     verdict = "Forecast: resuming needs 2.0 MiB"
     assert report.count(verdict) == 1
-    assert report.index(verdict) < report.index("ckpt-doctor: release (trial 2)") < report.index("Fix: the dict")
+    assert report.index(verdict) < report.index("ckpt-doctor: release (trial 2)") < report.index("Fix (release)")
     assert "fresh (forecast)" in report
     assert run("patch", "-p1", "-i", "fix.patch", cwd=tmp_path).returncode == 0
     assert "    print(len(ckpt))\n    del ckpt\n" in train.read_text()

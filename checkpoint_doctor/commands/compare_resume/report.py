@@ -224,14 +224,13 @@ def _tried(title: str, trial: Trial, result: Comparison, patch_file: str | None)
         sentences.append("The losses were the same.")
     if trial.code == result.patch:
         sentences.append(_how_to_apply(patch_file))
-    # The tables have it by its name.
-    name = "" if trial.strategy in trial.summary.split() else f" ({trial.strategy})"
-    return [Heading(f"{title}: {trial.summary}{name}"), *_code_blocks(trial.code), Paragraph(" ".join(sentences))]
+    heading = f"{title} ({trial.strategy})" + ("" if _has_diff(trial.code) else ", with no edit")
+    return [Heading(heading), *_code_blocks(trial.code), Paragraph(" ".join(sentences))]
 
 
 def _how_to_apply(patch_file: str | None) -> str:
     if patch_file is None:
-        return "To apply it, save it with --patch FILE."
+        return "--patch FILE saves it, for patch -p1."
     return f"To apply it, run: patch -p1 < {shlex.quote(patch_file)}"
 
 

@@ -46,7 +46,7 @@ def test_a_patch_that_was_saved_is_applied_by_its_name():
     trials = [Trial("as-written", "ok"), Trial("release", "ok", code=patch)]
     result = Comparison(device="cpu", workload="w", trials=trials, recommended="release", fix=patch, patch=patch)
     unsaved, saved = (render_text(comparison_document(result, patch_file=name), 200) for name in (None, "my fix"))
-    assert "save it with --patch FILE" in unsaved
+    assert "--patch FILE saves it" in unsaved
     assert "To apply it, run: patch -p1 < 'my fix'" in saved
 
 
