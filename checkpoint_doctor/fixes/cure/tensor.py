@@ -11,7 +11,6 @@ an extension or a collective can be caught, since none of them calls `__torch_fu
 import contextlib
 import ctypes
 import functools
-import itertools
 import os
 import sys
 import threading
@@ -23,7 +22,6 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from . import upload
 from .call_sites import is_asking_isinstance, is_reading_class
 from .containers import leaves
 from .exact_types import ExactTypes
@@ -58,30 +56,22 @@ class WaitingStorage:
 
     def place(self) -> torch.UntypedStorage:
         if self.placed is None:
-            members = dict.fromkeys([*(reference() for reference in self.together), self])
-            waiting = [storage for storage in members if storage is not None and storage.placed is None]
-            for device, storages in itertools.groupby(waiting, lambda storage: storage.device):
-                _copy_to_device(list(storages), device)
-        assert self.placed is not None
+            for reference in self.together:
+                if (other := reference()) is not None:
+                    other._copy_to_device()
+        return self._copy_to_device()
+
+    def _copy_to_device(self) -> torch.UntypedStorage:
+        if self.placed is None:
+            with contextlib.ExitStack() as stack:
+                if self.device.type == "cuda":
+                    if _is_capturing():
+                        stack.enter_context(_beside_capture())
+                    # The memory belongs to the stream that allocates it, and the first use may be on any stream.
+                    stack.enter_context(torch.cuda.device(self.device))
+                    stack.enter_context(torch.cuda.stream(torch.cuda.default_stream(self.device)))
+                self.placed = as_bytes(self.host).to(self.device, copy=True).untyped_storage()
         return self.placed
-
-
-def _copy_to_device(storages: list[WaitingStorage], device: torch.device) -> None:
-    hosts, is_capturing = [storage.host for storage in storages], _is_capturing()
-    with contextlib.ExitStack() as stack:
-        if device.type == "cuda":
-            if is_capturing:
-                stack.enter_context(_beside_capture())
-            # The memory belongs to the stream that allocates it, and the first use may be on any stream.
-            stack.enter_context(torch.cuda.device(device))
-            stack.enter_context(torch.cuda.stream(torch.cuda.default_stream(device)))
-        # Pinning memory on another thread would end a capture.
-        if is_capturing or sum(host.nbytes() for host in hosts) < upload.MIN_BYTES:
-            copies = [as_bytes(host).to(device, copy=True) for host in hosts]
-        else:
-            copies = upload.uploaded(hosts, device)
-    for storage, copy in zip(storages, copies, strict=True):
-        storage.placed = copy.untyped_storage()
 
 
 def _is_capturing() -> bool:

@@ -20,7 +20,7 @@ from torch import load as imported_before
 from waiting_support import target, waiting_target, weights  # noqa: F401
 
 from checkpoint_doctor import enable_safe_resume
-from checkpoint_doctor.fixes.cure import private_map, upload
+from checkpoint_doctor.fixes.cure import private_map
 from checkpoint_doctor.fixes.cure.tensor import is_waiting
 
 # ruff: noqa: F811
@@ -351,25 +351,6 @@ def test_optimizer_state_is_cast_and_does_not_follow_later_writes_to_its_source(
         saved["state"][0]["exp_avg_sq"].zero_()
     assert is_waiting(state["exp_avg"])
     assert_same([state["exp_avg"], state["exp_avg_sq"]], expected)
-
-
-@pytest.mark.parametrize("inference", [False, True])
-def test_large_state_is_placed_whole_through_buffers(waiting_target, path, cure, monkeypatch, inference):
-    monkeypatch.setattr(upload, "MIN_BYTES", 0)
-    monkeypatch.setattr(upload, "_BUFFER_BYTES", 4096)
-    params = [torch.nn.Parameter(torch.ones(size, device=waiting_target)) for size in (1, 1024, 1025, 0, 30_000)]
-    optimizer = torch.optim.SGD(params, momentum=0.9)
-    saved = [torch.rand_like(param) for param in params]
-    for param, momentum in zip(params, saved, strict=True):
-        optimizer.state[param]["momentum_buffer"] = momentum
-    torch.save(optimizer.state_dict(), path)
-    optimizer.load_state_dict(load(path))
-    loaded = [optimizer.state[param]["momentum_buffer"] for param in params]
-    assert is_waiting(loaded[-1])
-    with torch.inference_mode(inference):
-        loaded[-1].sum()
-    assert all(map(torch.equal, saved, loaded))
-    assert not any(tensor.is_inference() for tensor in loaded)
 
 
 def test_the_work_of_loading_an_optimizer_is_linear_in_its_groups(waiting_target, path, cure):
