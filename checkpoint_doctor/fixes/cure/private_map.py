@@ -75,12 +75,13 @@ def _map(
     storages: dict[int, torch.UntypedStorage] = {}
 
     def keep(part: int, descriptor: int, offsets: list[int]) -> None:
-        whole = _mapped(descriptor)
-        _files.add(vars(whole).setdefault("_private_file", _File()))
+        whole, file = _mapped(descriptor), _File()
+        _files.add(file)
         _populate(whole)
         for number, offset in enumerate(offsets, part * each):
             storages[number] = whole[offset : offset + sizes[number]]
-            setattr(storages[number], _MARK, True)
+            # On the parts, since torch 2.4 forgets what was set on the whole.
+            vars(storages[number]).update({_MARK: True, "_private_file": file})
 
     try:
         copy([pieces[start : start + each] for start in range(0, len(pieces), each)], keep)

@@ -60,6 +60,8 @@ def cure_saves(patches: Patches, journal: Journal) -> None:
         patches.add(f"torch.serialization:{name}", functools.partial(_cured_opener, journal))
     patches.add("safetensors:serialize_file", functools.partial(_cured_serialize_file, journal))
     patches.add("builtins:open", functools.partial(_Open, journal))
+    # Python 3.10's pathlib keeps an `open` of its own.
+    patches.add("pathlib:_NormalAccessor.open", functools.partial(_Open, journal), optional=True)
 
 
 def _run(save: _Save, write: Function) -> object:

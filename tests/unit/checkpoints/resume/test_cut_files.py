@@ -9,12 +9,14 @@ from support import assert_same, net, plain_save, trained, untrained
 
 from checkpoint_doctor import DamagedError, TruncatedError, safe_resume, save_checkpoint
 
+in_order = pytest.mark.skipif(torch.__version__ < "2.7", reason="an older torch.save sorts its storages as text")
+
 
 def cut_in(path, tensor):
     os.truncate(path, path.read_bytes().index(tensor.detach().numpy().tobytes()) + 1)
 
 
-@pytest.mark.parametrize("save", [save_checkpoint, plain_save])
+@pytest.mark.parametrize("save", [save_checkpoint, pytest.param(plain_save, marks=in_order)])
 def test_the_weights_restore_where_the_optimizer_is_cut(path, save):
     model, optimizer = trained()
     save(path, model, optimizer)
@@ -29,6 +31,7 @@ def test_the_weights_restore_where_the_optimizer_is_cut(path, save):
     assert_same(second[0], model)
 
 
+@in_order
 def test_a_run_goes_on_without_a_cut_average_but_not_without_its_extras(path):
     (model, optimizer), average, best = trained(), net(seed=3), torch.rand(9)
     plain_save(path, model, optimizer, best=best, ema=average.state_dict())

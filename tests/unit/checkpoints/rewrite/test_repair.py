@@ -235,6 +235,8 @@ PLAIN_FORMS = {
 @pytest.mark.parametrize("protocol", [2, 5])
 @pytest.mark.parametrize("kind", PLAIN_FORMS)
 def test_a_pickled_value_gets_its_plain_form(path, copy, kind, protocol):
+    if kind == "scalars" and torch.__version__ < "2.6":
+        pytest.skip("an older weights_only refuses complex numbers")
     pickled, plain = PLAIN_FORMS[kind]
     torch.save({"weight": torch.ones(2), "value": pickled}, path, pickle_protocol=protocol)
     result = repair_checkpoint(path, copy)
@@ -243,6 +245,7 @@ def test_a_pickled_value_gets_its_plain_form(path, copy, kind, protocol):
     assert result.dropped == []
 
 
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="an older weights_only reads less")
 def test_what_weights_only_reads_stays_as_it_is(path, copy):
     shared = [1]
     values = [shared, shared, (2**70, -(2**31) - 1, -1), "é\udc80", None, float("inf"), torch.Size([2]), torch.half]
