@@ -156,4 +156,4 @@ def test_expandable_segments_are_added_only_when_asked(flags, added):
 def test_a_command_that_does_not_exist_is_named():
     done = run("--", "no-such-trainer")
     assert done.returncode == 2
-    assert "'no-such-trainer': No such file" in done.stderr
+    assert "'no-such-trainer': no such program" in done.stderr

@@ -66,6 +66,8 @@ def test_a_container_that_is_written_in_c(variables, hold):
 
 def test_an_iterator_that_only_a_loop_holds(clock, monkeypatch):
     monkeypatch.setattr(budgets, "LISTED_BLOCKS", sys.maxsize)
+    # What other tests have left in this process could use up the search's budget.
+    monkeypatch.setattr(search, "roots", lambda _: [])
     for step, _ in zip(range(4), itertools.cycle(map(torch.ones, [10] * 9)), strict=False):
         if step == 3:
             sizes, _ = held_bytes()
