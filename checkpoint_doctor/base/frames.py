@@ -8,7 +8,10 @@ from typing import Any
 
 
 def frames(frame: FrameType | None = None) -> Iterator[FrameType]:
-    """From this one outwards, or else from the caller's."""
+    """From this one outwards, or else from the caller's.
+
+    Leave no function's own frame in its variables: that cycle keeps those of all its callers until a collection.
+    """
     frame = frame or sys._getframe(1)
     while frame is not None:
         yield frame

@@ -42,15 +42,16 @@ def share(
                 helper.start()
                 helpers.append(helper)
         work(crew.take())
-    except BaseException:
-        crew.is_stopped = True
-        raise
-    finally:
         crew.dismiss()
-    for helper in helpers:
-        helper.join()
-    if crew.errors:
-        raise crew.errors[0]
+        for helper in helpers:
+            helper.join()
+        if crew.errors:
+            raise crew.errors[0]
+    finally:
+        crew.is_stopped = True
+        crew.dismiss()
+        # Their tracebacks lead back to the crew, and such a cycle would keep the callers' variables.
+        crew.errors.clear()
 
 
 def in_parallel(function: Callable[[Task], Result], tasks: Sequence[Task], threads: int) -> list[Result]:

@@ -52,7 +52,7 @@ class Claim:
             try:
                 replace_file(join(self._place, self._name), lambda _: None)
             except CheckpointError as error:
-                reason = getattr(error.__cause__, "strerror", None) or error
+                reason = getattr(error.__cause__, "strerror", None) or str(error)
                 raise type(error)(
                     f"{self._folder} cannot be written, so no checkpoint could be saved: {reason}"
                 ) from error.__cause__

@@ -40,9 +40,8 @@ class ConcurrentUpdateCheck:
 
     def __init__(self, targets: list[Target]) -> None:
         self._targets = targets
-        own_frames = list(frames())
-        in_handler = not _handler_codes().isdisjoint(frame.f_code for frame in own_frames)
-        for frame in filter(self._is_stepping, own_frames):
+        in_handler = not _handler_codes().isdisjoint(frame.f_code for frame in frames())
+        for frame in filter(self._is_stepping, frames()):
             # A closure may save on purpose. Under Lightning, all of training_step runs inside one.
             if in_handler or frame.f_locals.get("closure") is None:
                 raise UsageError(_FROM_A_STEP)
@@ -80,9 +79,10 @@ class ConcurrentUpdateCheck:
                 self._samples.append((run, _read(run)))
 
     def _refuse_other_steps(self) -> None:
-        for thread, top in sys._current_frames().items():
-            if thread != threading.get_ident() and any(map(self._is_stepping, frames(top))):
-                raise UsageError(_FROM_A_THREAD)
+        tops = sys._current_frames()
+        del tops[threading.get_ident()]
+        if any(self._is_stepping(frame) for top in tops.values() for frame in frames(top)):
+            raise UsageError(_FROM_A_THREAD)
 
     def _is_stepping(self, frame: FrameType) -> bool:
         """Whether this is the step of an optimizer that is being saved, or whose parameters are."""

@@ -63,7 +63,11 @@ class Driver:
         except Exception as error:
             failure = self._translated(error)
         # Raised out here, so that the driver's own error, which may quote the URL, is not even its context.
-        raise failure
+        try:
+            raise failure
+        finally:
+            # Its traceback has this frame, and such a cycle would keep the callers' variables.
+            del failure
 
     def forget_listings(self) -> None:
         """A driver remembers what it has listed, and would never see what another process has written since."""

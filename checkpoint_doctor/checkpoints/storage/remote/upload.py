@@ -57,6 +57,11 @@ class _Stream(io.RawIOBase):
     def writable(self) -> bool:
         return True
 
+    def close(self) -> None:
+        super().close()
+        # Its traceback leads back here, and such a cycle would keep the callers' variables.
+        self.failure = None
+
     def tell(self) -> int:
         return self._position
 
