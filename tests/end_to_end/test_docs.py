@@ -9,6 +9,7 @@ from xml.etree import ElementTree
 
 import typer
 from support import FIXTURES, ROOT, python, run
+from watching import python_for_trials
 
 from checkpoint_doctor.base.findings import SEVERITIES
 from checkpoint_doctor.commands.app import app
@@ -26,8 +27,8 @@ def test_the_readmes_code_and_commands_run(tmp_path):
         (FIXTURES / "case1_resume.py").read_text().replace("default=1024", "default=128")
     )
     python("-c", f"from train import model, optimizer\n{code}\nassert start == 4", cwd=tmp_path, env=NO_GPU)
-    path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
-    script = 'ckpt-doctor() { python -m checkpoint_doctor "$@"; }\n' + "".join(commands)
+    path = os.pathsep.join([os.path.dirname(*python_for_trials()), os.environ["PATH"]])
+    script = f'ckpt-doctor() {{ {shlex.quote(sys.executable)} -m checkpoint_doctor "$@"; }}\n' + "".join(commands)
     # On a GPU, so small a checkpoint can fit in segments that training reserves anyway.
     done = run("bash", "-ec", script, cwd=tmp_path, env={"PATH": path, **NO_GPU})
     assert done.returncode == 0, done.stderr

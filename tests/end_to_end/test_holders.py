@@ -105,7 +105,8 @@ def test_rank_0_alone_loads_and_another_rank_peaks_higher(tmp_path):
     """
     path = script(tmp_path, body)
     fresh = command(*torchrun(2), path, python=python_for_trials())
-    result = doctor_json("compare-resume", "--fresh", fresh, "--resume", f"{fresh} resume", cwd=tmp_path)
+    commands = "--fresh", fresh, "--resume", f"{fresh} resume"
+    result = doctor_json("compare-resume", "--strategy=release", *commands, cwd=tmp_path)
     found = finding(result, "extra-tensors")
     assert (found["holder"], found["bytes"], found["location"]) == ("received", 2**23, line_of(path, "received"))
     assert "The figures are those of rank 1, where resuming adds the most." in result["notes"]

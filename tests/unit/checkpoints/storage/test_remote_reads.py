@@ -6,6 +6,7 @@ import io
 import json
 import pickle
 import socket
+import sys
 import traceback
 import zipfile
 
@@ -16,6 +17,7 @@ from safetensors.torch import save_file
 from stores import Server, memory_url, s3, store_url, website  # noqa: F401
 from support import assert_same, codes, doctor, flip_byte, plain_save, python, rezip, train, trained, untrained
 from torch import nn
+from watching import python_for_trials
 
 from checkpoint_doctor import (
     CheckpointError,
@@ -268,7 +270,8 @@ def test_a_signed_url_resumes_and_is_shown_without_its_signature(website, path):
     assert "SECRET" not in done.stdout + done.stderr
 
 
-def test_compare_resume_downloads_a_url_and_names_it_without_its_signature(website, path):
+def test_compare_resume_downloads_a_url_and_names_it_without_its_signature(website, path, monkeypatch):
+    monkeypatch.setattr(sys, "executable", *python_for_trials())
     save_checkpoint(path, *trained())
     url = website.put("last.pt", path.read_bytes())
     result = compare_resume(f"{url}?signature=SECRET", strategies=["safe-resume"], device="cpu")
