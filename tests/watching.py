@@ -5,6 +5,7 @@ import functools
 import json
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -60,15 +61,15 @@ _server = functools.cache(_Server)
 @functools.cache
 def warm_python(*modules):
     """The words that stand in for `python`, with these modules imported already. It can run torchrun too."""
-    # A socket's path must be short.
-    folder = tempfile.TemporaryDirectory(dir="/tmp")
-    script, address = str(SCRIPTS / "warm_python.py"), f"{folder.name}/socket"
+    # A socket's path must be short. A TemporaryDirectory would be removed by a fork that drops its exit handlers.
+    folder = tempfile.mkdtemp(dir="/tmp")
+    script, address = str(SCRIPTS / "warm_python.py"), f"{folder}/socket"
     variables = {**os.environ, "OMP_NUM_THREADS": "1"}
     command = [sys.executable, script, "serve", address, "torch._dynamo", *modules]
     server = subprocess.Popen(command, stdout=subprocess.PIPE, env=variables)
-    atexit.register(lambda: (server.kill(), server.communicate(), folder.cleanup()))
+    atexit.register(lambda: (server.kill(), server.communicate(), shutil.rmtree(folder)))
     client = shlex.join([sys.executable, "-S", script, "run", address])
-    program = Path(folder.name, "python")
+    program = Path(folder, "python")
     # The guard enters a trial through an isolated Python.
     program.write_text(f'#!/bin/sh\n[ "$1" = -I ] && exec {shlex.quote(sys.executable)} "$@"\nexec {client} "$@"\n')
     program.chmod(0o755)
